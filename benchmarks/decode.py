@@ -1,0 +1,122 @@
+"""`paged_decode`, beside FlashAttention-3, XQA and FlashInfer's FA2."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+import torch_fi_ops as fi
+from benchmarks.case import Builder, Case, Contestant, Spec, check_rows, h100_limit_us
+from benchmarks.peers import decode as peers
+from torch_fi_ops import reference
+
+TOLERANCE = 0.015
+
+
+@dataclass
+class Inputs:
+    q: torch.Tensor
+    k_cache: torch.Tensor
+    v_cache: torch.Tensor
+    out: torch.Tensor
+
+
+class Decode(Case):
+    """The sets are like the layers of one step: each has its own cache, and all share the block table."""
+
+    def __init__(self, spec: Spec, device: torch.device) -> None:
+        super().__init__(spec, device)
+        self.q_heads: int = spec["q_heads"]
+        self.kv_heads: int = spec["kv_heads"]
+        self.head_dim: int = spec["head_dim"]
+        self.page_size: int = spec["page_size"]
+        self.q_len: int = spec.get("q_len", 1)
+        self.window_left: int = spec.get("window_left", -1)
+        self.kv_dtype: torch.dtype = getattr(torch, spec.get("kv_dtype", "bfloat16"))
+        self.lengths: list[int] = [length for count, length in spec["kv_lens"] for _ in range(count)]
+        self.batch = len(self.lengths)
+        self.seq_lens = torch.tensor(self.lengths, dtype=torch.int32, device=device)
+
+        self.page_counts = (self.seq_lens + self.page_size - 1) // self.page_size
+        width = math.ceil(spec.get("table_len", max(self.lengths)) / self.page_size)
+        used = torch.arange(width, device=device) < self.page_counts[:, None]
+        self.page_ids = torch.randperm(int(self.page_counts.sum()), dtype=torch.int32, device=device)
+        self.block_tables = self.page_ids.new_zeros(used.shape).masked_scatter_(used, self.page_ids)
+
+        # Large enough to weigh against thousands of keys, so that the check notices a dropped sink.
+        self.sinks = (self.randn(self.q_heads) + 4).float() if spec.get("sinks") else None
+        self.options: dict[str, Any] = {}
+        if self.sinks is not None:
+            self.options["sinks"] = self.sinks
+        if self.window_left >= 0:
+            self.options["window_left"] = self.window_left
+        if self.is_fp8:
+            self.options |= {name: torch.ones(1, device=device) for name in ("k_scale", "v_scale")}
+        self.sets = [self._make_inputs() for _ in range(self.count_sets(self._bytes_moved()))]
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.kv_dtype.itemsize == 1
+
+    def limit_us(self) -> float:
+        flops = 4 * self._visible_keys() * self.q_len * self.q_heads * self.head_dim
+        return h100_limit_us(self._bytes_moved(), flops)
+
+    def ours(self) -> Contestant:
+        workspace = fi.Workspace(self.device)
+        op = partial(
+            torch.ops.fi.paged_decode.out,
+            scratch=workspace.scratch,
+            counters=workspace.counters,
+            **self.options,
+        )
+        tables = (self.block_tables, self.seq_lens)
+        launches = [partial(op, s.q, s.k_cache, s.v_cache, *tables, out=s.out) for s in self.sets]
+        return Contestant(launches, self.check)
+
+    def reference(self) -> Contestant:
+        op = partial(reference.paged_decode, **self.options)
+        launches = [
+            partial(op, s.q, s.k_cache, s.v_cache, self.block_tables, self.seq_lens) for s in self.sets
+        ]
+        return Contestant(launches, lambda _: None)
+
+    def peers(self) -> dict[str, Builder]:
+        return {
+            "fa3": partial(peers.fa3, self),
+            "xqa": partial(peers.xqa, self),
+            "flashinfer": partial(peers.flashinfer_fa2, self),
+        }
+
+    def reset(self) -> None:
+        self.sets[0].out.fill_(math.nan)
+
+    def check(self, _returned: object = None, *, tolerance: float = TOLERANCE, **overrides: Any) -> None:
+        """Compares three requests of the first set's `out` with the reference, which is slow on more."""
+        first = self.sets[0]
+        if not first.out.isfinite().all():
+            raise AssertionError("wrong result: not finite, or not written")
+        rows = sorted({0, self.batch // 2, self.batch - 1})
+        tables = (self.block_tables[rows], self.seq_lens[rows])
+        options = self.options | overrides
+        expected = reference.paged_decode(first.q[rows], first.k_cache, first.v_cache, *tables, **options)
+        check_rows(first.out[rows], expected, tolerance)
+
+    def _make_inputs(self) -> Inputs:
+        tokens = (self.batch, self.q_len) if self.q_len > 1 else (self.batch,)
+        q = self.randn(*tokens, self.q_heads, self.head_dim)
+        shape = (len(self.page_ids), self.page_size, self.kv_heads, self.head_dim)
+        k_cache, v_cache = (self.randn(*shape, dtype=self.kv_dtype) for _ in range(2))
+        return Inputs(q, k_cache, v_cache, torch.empty_like(q))
+
+    def _visible_keys(self) -> int:
+        if self.window_left < 0:
+            return sum(self.lengths)
+        return sum(min(length, self.window_left + self.q_len) for length in self.lengths)
+
+    def _bytes_moved(self) -> int:
+        keys = self._visible_keys() * self.kv_heads * self.kv_dtype.itemsize
+        queries = self.batch * self.q_len * self.q_heads * torch.bfloat16.itemsize
+        return 2 * (keys + queries) * self.head_dim
