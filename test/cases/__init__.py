@@ -1,0 +1,33 @@
+"""The table of ops. Every test that takes `case` runs once for each entry.
+
+A new op needs a `Case` in its family's module, a line in `CASES`, and an empty pin in test_pins.py,
+which `EXPECTTEST_ACCEPT=1 pytest test/test_pins.py` fills in.
+"""
+
+import pytest
+
+from .attention import PAGED_DECODE, PAGED_PREFILL
+from .cache import APPEND_CACHE, APPEND_KV
+from .norm import RMSNORM
+
+CASES = [
+    PAGED_DECODE,
+    PAGED_PREFILL,
+    APPEND_CACHE,
+    APPEND_KV,
+    RMSNORM,
+]
+
+every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+
+
+def every_variant(*, variants=None, forms=None):
+    """Runs a test for each `case` and `variant`, and for each `form` that the op has if some are given."""
+    rows = [
+        (case, variant, *form)
+        for case in CASES
+        for variant in variants or case.variants
+        for form in ([[f] for f in forms if case.results or not f.endswith("out")] if forms else [[]])
+    ]
+    ids = ["-".join([case.name, *rest]) for case, *rest in rows]
+    return pytest.mark.parametrize(["case", "variant", *["form"] * bool(forms)], rows, ids=ids)

@@ -1,0 +1,34 @@
+"""The `device` fixture, and what happens to a GPU test that cannot run."""
+
+import os
+
+# Threads that spin between the references' many small ops are ten times slower on shared cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+import pytest
+import torch
+
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    # Two threads at least, so that the CPU kernels still run in parallel.
+    torch.set_num_threads(max(2, torch.get_num_threads() // int(workers)))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("multi_gpu") and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.get_closest_marker("cuda") and os.environ.get("FI_REQUIRE_GPU") == "1":
+        report.outcome = "failed"
+        report.longrepr = f"FI_REQUIRE_GPU=1 allows no GPU test to skip. {report.longrepr[-1]}"
+    return report

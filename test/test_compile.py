@@ -1,0 +1,104 @@
+"""Every op under opcheck and torch.compile."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch
+from calls import Call
+from cases import every_variant
+
+import torch_fi_ops as fi
+
+pytestmark = pytest.mark.compile
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    # Imported late, so that a run without these tests does not pay for it.
+    from torch._functorch import config as functorch_config
+    from torch._inductor import config as inductor_config
+
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    # The caches do not notice a changed fake, and a pool of workers takes longer to start than it saves.
+    with (
+        inductor_config.patch(fx_graph_cache=False, compile_threads=1),
+        functorch_config.patch(enable_autograd_cache=False),
+        torch._dynamo.config.patch(error_on_recompile=True),
+    ):
+        yield
+    torch.compiler.reset()
+
+
+def compiled(function, **options):
+    return torch.compile(lambda keywords: function(**keywords), fullgraph=True, **options)
+
+
+@every_variant(variants=["bare", "full"], forms=["default", "out"])
+def test_opcheck(case, variant, form, device):
+    call = Call(case, case.values(variant), device, workspace=variant != "bare")
+    overload, keywords = call.entry_point(form)
+    positional = [arg.name for arg in overload._schema.arguments if not arg.kwarg_only]
+    args = tuple(keywords.pop(name) for name in positional if name in keywords)
+    torch.library.opcheck(overload, args, keywords)
+
+
+@every_variant(variants=["bare", "full"], forms=["wrapper", "wrapper-out"])
+def test_one_graph_serves_every_batch_and_copies_nothing(case, variant, form, device):
+    from torch._inductor.utils import run_and_get_code
+
+    def call_of(batch):
+        return Call(case, case.values(variant, batch=batch, seed=batch), device, workspace=variant != "bare")
+
+    # Dynamo ties together the sizes that are equal at first, and specialises on 1: 11 is like no other.
+    call = call_of(11)
+    function, keywords = call.entry_point(form)
+    step = compiled(function, dynamic=True)
+    returned, (code,) = run_and_get_code(step, keywords)
+    call.check(returned)
+    for batch in (2, 5, 16):
+        call = call_of(batch)
+        call.check(step(call.entry_point(form)[1]))
+
+    body = code[code.index("def partition_0" if "def partition_0" in code else "def call(") :]
+    body = re.sub(
+        r"#.*", "", body[: body.index("def get_args" if "def get_args" in body else "def benchmark")]
+    )
+    assert len(re.findall(r"torch\.ops\.fi\.[\w.]+\(", body)) == 1, body
+    assert not re.search(r"_fused_|\.copy_\(|clone", body), body
+    assert len(re.findall(r"empty_strided\w*\(", body)) <= len(case.results) * (form != "wrapper-out"), body
+
+
+@pytest.mark.cuda
+@every_variant(variants=["bare", "full"])
+def test_reduce_overhead_skips_no_graph(case, variant):
+    call = Call(case, case.values(variant), "cuda", workspace=variant != "bare")
+    # A caller marks its own mutated tensors. The workspace has marked itself.
+    for name in case.mutated:
+        if name in call.buffers:
+            torch._dynamo.mark_static_address(call.buffers[name].tensor)
+    function, keywords = call.entry_point("wrapper")
+    step = compiled(function, mode="reduce-overhead")
+
+    graph = torch.cuda.CUDAGraph
+    with mock.patch.object(graph, "replay", autospec=True, side_effect=graph.replay) as replay:
+        for seed in range(4):
+            call.load(case.values(variant, seed=seed))
+            torch.compiler.cudagraph_mark_step_begin()
+            call.check(step(keywords))
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == 0
+    assert replay.call_count >= 2
+
+
+def test_clones_survive_writes_in_place(device):
+    def step(x, weight, cache, slots):
+        old_x, old_cache = x.clone(), cache.clone()
+        fi.rmsnorm(x, weight, out=x)
+        fi.append_cache(x, cache, slots)
+        return old_x, old_cache
+
+    x = torch.full((2, 64), 2.0, dtype=torch.bfloat16, device=device)
+    cache, slots = x.new_zeros(1, 2, 64), torch.arange(2, device=device)
+    old_x, old_cache = torch.compile(step, fullgraph=True)(x, x.new_ones(64), cache, slots)
+    assert [t.cpu().unique().tolist() for t in (old_x, x, old_cache, cache)] == [[2], [1], [0], [1]]
