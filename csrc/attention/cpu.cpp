@@ -15,6 +15,7 @@
 #include "cpu/buffer.h"
 #include "cpu/convert.h"
 #include "cpu/math.h"
+#include "cpu/matmul.h"
 #include "host/parallel.h"
 
 namespace fi::attention {
@@ -24,6 +25,8 @@ using cpu::kLanes;
 using cpu::round_up;
 
 constexpr int kTileRows = 64, kBlockKeys = 32;
+// So few rows would leave most lanes of a matrix product idle, and take dot products instead.
+constexpr int kFewRows = 4;
 // A request with fewer than kEnoughTasks tiles has their keys split too, in parts of kLeastSplit or more.
 constexpr int kEnoughTasks = 64, kLeastSplit = 256;
 // In keys times rows. Below this, waking the threads costs more than they save.
@@ -51,11 +54,12 @@ struct State {
 
   State(int live_rows, int value_dim)
       : rows(round_up(live_rows, kLanes)),
-        width(round_up(value_dim, 2 * kLanes)),
+        width(width_for(value_dim)),
         buffer(2 * rows + round_up(live_rows, 4) * width) {
     // Finite, so that a row with no key yet never computes inf - inf.
     std::fill_n(max(), rows, std::numeric_limits<float>::lowest());
   }
+  static int width_for(int value_dim) { return round_up(value_dim, 2 * kLanes); }
   float* max() const { return buffer.data(); }
   float* sum() const { return max() + rows; }
   float* out(int row) const { return sum() + rows + row * width; }
@@ -67,123 +71,117 @@ struct Task {
   int split, splits;
 };
 
-struct Matrix {
-  const float* data;
-  int64_t row_stride, column_stride;
-};
-
-// c += a b, for a of [m, k], and dense b of [k, n] and c of [m, n]. kRows * kVectors sums stay in registers,
-// whatever the vectors' width. m is rounded up to a multiple of kRows; kVectors * kLanes divides n.
-template <int kRows, int kVectors>
-void multiply_add(Matrix a, const float* b, float* c, int64_t m, int64_t n, int64_t k) {
-  if (k < 1) return;
-  for (int64_t row = 0; row < m; row += kRows) {
-    for (int64_t first = 0; first < n; first += kVectors * kLanes) {
-      const float* as = a.data + row * a.row_stride;
-      float* cs = c + row * n + first;
-#pragma omp simd
-      for (int64_t lane = 0; lane < kLanes; ++lane) {
-        [&] {
-          float sums[kRows][kVectors] = {};
-          for (int64_t i = 0; i < k; ++i) {
-            for (int r = 0; r < kRows; ++r) {
-              for (int v = 0; v < kVectors; ++v)
-                sums[r][v] +=
-                    as[r * a.row_stride + i * a.column_stride] * b[i * n + first + v * kLanes + lane];
-            }
-          }
-          for (int r = 0; r < kRows; ++r) {
-            for (int v = 0; v < kVectors; ++v) cs[r * n + v * kLanes + lane] += sums[r][v];
-          }
-        }();
-      }
-    }
-  }
-}
-
 // One thread's fp32 copies of what a tile is working on.
 struct Block {
-  cpu::Buffer q, k, v, scores;  // [D][row], [key][D], [key][State::width] and [key][row]
+  cpu::Buffer q, q_transposed, k, v, scores;  // [row][D], [D][row], [key][D], [key][State::width], [key][row]
   int first_visible[kTileRows], end_visible[kTileRows];
+  int first_key, keys;
 
   Block(int head_dim, int value_dim)
-      : q(head_dim * kTileRows),
+      : q(kFewRows * head_dim),
+        q_transposed(head_dim * kTileRows),
         k(kBlockKeys * head_dim),
-        v(kBlockKeys * round_up(value_dim, 2 * kLanes)),
+        v(kBlockKeys * State::width_for(value_dim)),
         scores(kBlockKeys * kTileRows) {}
 };
 
-// Folds the block's `keys` keys, which start at position `first_key`, into `state`.
-void fold_block(const Params& p, const Block& block, int first_key, int keys, int live_rows, float scale,
-                State& state) {
-  const int rows = state.rows;
-  float *scores = block.scores.data(), *sum = state.sum();
-  std::fill_n(scores, kBlockKeys * rows, 0.f);
-  multiply_add<8, 1>({block.k.data(), p.head_dim, 1}, block.q.data(), scores, keys, rows, p.head_dim);
-  if (const float cap = p.softcap; cap > 0) {
-#pragma omp simd
-    for (int i = 0; i < keys * rows; ++i) scores[i] = cap * cpu::tanh(scores[i] * scale / cap);
-    scale = 1;
-  }
-
-  float max[kTileRows], decay[kTileRows];
-  std::copy_n(state.max(), rows, max);
-  for (int key = 0; key < keys; ++key) {
-#pragma omp simd
-    for (int row = 0; row < rows; ++row) {
-      const bool visible =
-          (first_key + key >= block.first_visible[row]) & (first_key + key < block.end_visible[row]);
-      const float score = cpu::select(visible, scores[key * rows + row] * scale, -kInfinity);
-      scores[key * rows + row] = score;
-      max[row] = cpu::select(score > max[row], score, max[row]);
-    }
-  }
-  float added[kTileRows] = {};
-  for (int key = 0; key < keys; ++key) {
-#pragma omp simd
-    for (int row = 0; row < rows; ++row) {
-      added[row] += scores[key * rows + row] = cpu::exp_nonpositive(scores[key * rows + row] - max[row]);
-    }
-  }
-#pragma omp simd
+void load_queries(const Params& p, const Tile& tile, int rows, Block& block) {
   for (int row = 0; row < rows; ++row) {
-    decay[row] = cpu::exp_nonpositive(state.max()[row] - max[row]);
-    sum[row] = sum[row] * decay[row] + added[row];
-    state.max()[row] = max[row];
-  }
-  for (int row = 0; row < live_rows; ++row) {
-    if (decay[row] == 1) continue;
-    float* out = state.out(row);
-#pragma omp simd
-    for (int i = 0; i < state.width; ++i) out[i] *= decay[row];
-  }
-  multiply_add<4, 2>({scores, 1, rows}, block.v.data(), state.out(0), live_rows, state.width, keys);
-}
-
-FI_VECTORIZED void attend_keys(const Params& p, const Task& task, Block& block, State& state) {
-  const Tile& tile = task.tile;
-  for (int row = 0; row < state.rows; ++row) {
     // Padding rows see nothing, so their stale q does no harm.
     const KeyRange visible = row < tile.rows ? visible_keys(p, tile.request, tile.token(p, row)) : KeyRange{};
     block.first_visible[row] = visible.first;
     block.end_visible[row] = visible.first + visible.count;
     if (visible.count == 0) continue;
-    cpu::load_row(p.dtype, tile.at(p, p.q, row), p.head_dim, block.k.data());
-    for (int i = 0; i < p.head_dim; ++i) block.q.data()[i * state.rows + row] = block.k.data()[i];
+    float* q = block.q.data() + row % kFewRows * p.head_dim;
+    cpu::load_row(p.dtype, tile.at(p, p.q, row), p.head_dim, q);
+    if (tile.rows <= kFewRows) continue;
+    for (int i = 0; i < p.head_dim; ++i) block.q_transposed.data()[i * rows + row] = q[i];
   }
+}
 
-  const Indices pages = table_row(p, tile.index);
-  for (int first = task.first_key; first < task.end_key; first += kBlockKeys) {
-    const int keys = lesser(kBlockKeys, task.end_key - first);
-    for (int key = 0; key < keys; ++key) {
-      const int64_t page = pages[p.page_size.quotient(first + key)],
-                    offset = p.page_size.remainder(first + key);
-      cpu::load_row(p.cache_dtype, p.k.at(page, offset, tile.kv_head), p.head_dim,
-                    block.k.data() + key * p.head_dim);
-      cpu::load_row(p.cache_dtype, p.v.at(page, offset, tile.kv_head), p.value_dim,
-                    block.v.data() + key * state.width);
+// Widens the block's part of K or V, and prefetches the next part: the hardware cannot guess the pages.
+void load_keys(const Params& p, const Task& task, const Block& block, const PagedView& cache, int dim,
+               float* to, int stride) {
+  const Indices pages = table_row(p, task.tile.index);
+  const auto locate = [&](int key) {
+    return cache.at(pages[p.page_size.quotient(key)], p.page_size.remainder(key), task.tile.kv_head);
+  };
+  for (int key = block.first_key; key < block.first_key + block.keys; ++key, to += stride) {
+    const char* ahead = locate(lesser(key + kBlockKeys, task.end_key - 1));
+    for (int i = 0; i < dim * size_of(p.cache_dtype); i += 64) __builtin_prefetch(ahead + i, 0, 2);
+    cpu::load_row(p.cache_dtype, locate(key), dim, to);
+  }
+}
+
+void compute_scores(const Params& p, const Tile& tile, int rows, Block& block) {
+  const float *k = block.k.data(), scale = p.scale * p.k_scale[tile.kv_head];
+  const int dim = p.head_dim, count = block.keys * rows;
+  float* scores = block.scores.data();
+  std::fill_n(scores, kBlockKeys * rows, 0.f);
+  if (tile.rows > kFewRows) {
+    cpu::multiply_add<8, 1>({k, dim, 1}, block.q_transposed.data(), scores, block.keys, rows, dim);
+  } else {
+    for (int key = 0; key < block.keys; ++key) {
+      for (int row = 0; row < tile.rows; ++row) {
+        scores[key * rows + row] = cpu::dot(k + key * dim, block.q.data() + row * dim, dim);
+      }
     }
-    fold_block(p, block, first, keys, tile.rows, p.scale * p.k_scale[tile.kv_head], state);
+  }
+#pragma omp simd
+  for (int i = 0; i < count; ++i) scores[i] *= scale;
+  if (const float cap = p.softcap; cap > 0) {
+#pragma omp simd
+    for (int i = 0; i < count; ++i) scores[i] = cap * cpu::tanh(scores[i] / cap);
+  }
+}
+
+// Turns the block's scores into weights, and moves `state` to the rows' new maxima.
+void update_softmax(Block& block, int live_rows, State& state) {
+  const int rows = state.rows;
+  for (int first = 0; first < rows; first += kLanes) {
+    float *scores = block.scores.data() + first, *old_max = state.max() + first, *sum = state.sum() + first;
+    const int *first_visible = block.first_visible + first, *end_visible = block.end_visible + first;
+    float max[kLanes], added[kLanes] = {}, decay[kLanes];
+    std::copy_n(old_max, kLanes, max);
+    for (int key = 0; key < block.keys; ++key) {
+      const int position = block.first_key + key;
+#pragma omp simd
+      for (int i = 0; i < kLanes; ++i) {
+        float& score = scores[key * rows + i];
+        score = cpu::select((position >= first_visible[i]) & (position < end_visible[i]), score, -kInfinity);
+        max[i] = greater(max[i], score);
+      }
+    }
+    for (int key = 0; key < block.keys; ++key) {
+#pragma omp simd
+      for (int i = 0; i < kLanes; ++i) {
+        float& score = scores[key * rows + i];
+        added[i] += score = cpu::exp_nonpositive(score - max[i]);
+      }
+    }
+#pragma omp simd
+    for (int i = 0; i < kLanes; ++i) {
+      decay[i] = cpu::exp_nonpositive(old_max[i] - max[i]);
+      sum[i] = sum[i] * decay[i] + added[i];
+      old_max[i] = max[i];
+    }
+    for (int i = 0; i < lesser(kLanes, live_rows - first); ++i) {
+      if (decay[i] != 1) cpu::scale_row(state.out(first + i), state.width, decay[i]);
+    }
+  }
+}
+
+FI_VECTORIZED void attend_keys(const Params& p, const Task& task, Block& block, State& state) {
+  const Tile& tile = task.tile;
+  load_queries(p, tile, state.rows, block);
+  for (block.first_key = task.first_key; block.first_key < task.end_key; block.first_key += kBlockKeys) {
+    block.keys = lesser(kBlockKeys, task.end_key - block.first_key);
+    load_keys(p, task, block, p.k, p.head_dim, block.k.data(), p.head_dim);
+    compute_scores(p, tile, state.rows, block);
+    update_softmax(block, tile.rows, state);
+    load_keys(p, task, block, p.v, p.value_dim, block.v.data(), state.width);
+    cpu::multiply_add<4, 2>({block.scores.data(), 1, state.rows}, block.v.data(), state.out(0), tile.rows,
+                            state.width, block.keys);
   }
 }
 

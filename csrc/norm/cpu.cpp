@@ -10,25 +10,20 @@ namespace fi::norm {
 namespace {
 
 constexpr int64_t kElementsPerThread = 1 << 15;
-// Partial sums of squares. Their number, not the machine's vectors, fixes the order of the additions.
-constexpr int kSums = 2 * cpu::kLanes;
+// Four of the same size on every machine, so that the hidden size alone fixes the order of the additions.
+using Sums = cpu::Vector<8>;
+constexpr int kStep = 4 * Sums::kSize;
 
-template <int kCount>
-float tree_sum(float* values) {
-#pragma omp simd
-  for (int i = 0; i < kCount / 2; ++i) values[i] += values[i + kCount / 2];
-  if constexpr (kCount > 2) return tree_sum<kCount / 2>(values);
-  return values[0];
-}
-
-// `row` is padded with zeros to a multiple of kSums.
+// `row` is padded with zeros to a multiple of kStep.
 float sum_of_squares(const float* row, int64_t count) {
-  float sums[kSums] = {};
-  for (const float* at = row; at < row + count; at += kSums) {
-#pragma omp simd
-    for (int i = 0; i < kSums; ++i) sums[i] += at[i] * at[i];
+  Sums::Lanes sums[4] = {};
+  for (const float* at = row; at < row + count; at += kStep) {
+    for (int i = 0; i < 4; ++i) {
+      const Sums x = Sums::load(at + i * Sums::kSize);
+      sums[i] += x.lanes * x.lanes;
+    }
   }
-  return tree_sum<kSums>(sums);
+  return Sums{(sums[0] + sums[1]) + (sums[2] + sums[3])}.sum();
 }
 
 // Magnitudes order as their bits do, with NaN on top.
@@ -51,7 +46,7 @@ void quantize(const Params& p, float* row, char* out, float* scales) {
 }
 
 FI_VECTORIZED void normalize_rows(const Params& p, int64_t begin, int64_t end) {
-  const int64_t hidden = p.hidden, padded = cpu::round_up(hidden, kSums);
+  const int64_t hidden = p.hidden, padded = cpu::round_up(hidden, kStep);
   const cpu::Buffer buffer((p.residual.data ? 3 : 2) * padded);
   float *weight = buffer.data(), *row = weight + padded, *residual = row + padded;
   cpu::load_row(p.weight_dtype, p.weight, hidden, weight);
