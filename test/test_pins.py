@@ -1,3 +1,4 @@
+# ruff: noqa: E501
 """The schemas and error messages that users see. `EXPECTTEST_ACCEPT=1` rewrites them after a change."""
 
 from calls import Call
