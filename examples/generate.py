@@ -1,0 +1,258 @@
+"""Greedy text generation with continuous batching over a paged KV cache.
+
+    python examples/generate.py
+    python examples/generate.py --model path/to/folder --prompt "Why is the sky blue?"
+    python examples/generate.py --model tiny
+
+On a GPU the decode step is compiled once and captured in one CUDA graph per padded batch size.
+"""
+
+import argparse
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
+
+import checkpoint
+import torch
+from llama import Batch, Layer, Llama
+from torch import Tensor
+
+import torch_fi_ops as fi
+
+PROMPTS = [
+    "What is the capital of France?",
+    "Explain in two sentences why the sky is blue.",
+    "Write a Python function that reverses a string.",
+    "Name three fruits.",
+    "I have eggs, flour, milk and a little butter, and twenty minutes. What can I cook?",
+    "Write a short poem about the sea.",
+]
+
+
+@dataclass(eq=False)
+class Request:
+    prompt: list[int]
+    max_new_tokens: int
+    stop_tokens: frozenset[int] = frozenset()
+    output: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.output)
+
+    @property
+    def max_length(self) -> int:
+        return len(self.prompt) + self.max_new_tokens
+
+    @property
+    def done(self) -> bool:
+        return len(self.output) == self.max_new_tokens or self.output[-1] in self.stop_tokens
+
+
+def compile_layer() -> Callable[..., Tensor]:
+    """Compiles one layer for every batch size. Weights are inputs, so all layers share the code."""
+    compiled = torch.compile(Layer.forward, fullgraph=True)
+
+    def run_layer(
+        layer: Layer, x: Tensor, cos_sin: Tensor, batch: Batch, kv_cache: Tensor, workspace: fi.Workspace
+    ) -> Tensor:
+        for tensor in x, cos_sin, *batch.tensors():
+            torch._dynamo.mark_dynamic(tensor, 0)
+        return compiled(layer, x, cos_sin, batch, kv_cache, workspace)
+
+    return run_layer
+
+
+class DecodeStep:
+    """A decode step of one batch size, with inputs at fixed addresses. On a GPU it is a CUDA graph."""
+
+    def __init__(self, forward: Callable[[Batch], Tensor], padding: Batch) -> None:
+        self.forward, self.inputs = forward, padding
+        # Compilation and kernel tuning cannot happen during capture. Padding leaves the cache as it is.
+        self.logits = forward(self.inputs)
+        self.graph = torch.cuda.CUDAGraph() if self.logits.is_cuda else None
+        if self.graph is not None:
+            with torch.cuda.graph(self.graph):
+                self.logits = forward(self.inputs)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """Returns logits that the next call may overwrite."""
+        for fixed, new in zip(self.inputs.tensors(), batch.tensors(), strict=True):
+            fixed.copy_(new, non_blocking=True)
+        if self.graph is None:
+            return self.forward(self.inputs)
+        self.graph.replay()
+        return self.logits
+
+
+class Engine:
+    """Serves up to `max_batch` requests at a time from a cache of `pages` pages."""
+
+    def __init__(
+        self, model: Llama, *, max_batch: int, pages: int, page_size: int = 16, compiled: bool = False
+    ) -> None:
+        self.model, self.max_batch, self.page_size = model, max_batch, page_size
+        self.device = model.norm.device
+        self.max_length = min(model.config.max_positions, pages * page_size)
+        self.cache = model.new_cache(pages, page_size)
+        self.workspace = fi.Workspace(self.device)
+        self.free_pages = list(range(pages))
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+        self.decode_steps = self.compile() if compiled else {}
+
+    def compile(self) -> dict[int, DecodeStep]:
+        forward = partial(self.model, cache=self.cache, workspace=self.workspace, run_layer=compile_layer())
+        # Powers of two from 2, because torch.compile would compile a size of 1 separately. The largest
+        # goes first, because Inductor tunes its kernels for the first size it sees.
+        sizes = [2**i for i in range(max(1, (self.max_batch - 1).bit_length()), 0, -1)]
+        return {size: DecodeStep(forward, self.decode_batch([], size).to(self.device)) for size in sizes}
+
+    def submit(self, request: Request) -> None:
+        """Queues a request. It may arrive between any two steps."""
+        if not request.prompt or request.max_new_tokens < 1 or request.max_length > self.max_length:
+            raise ValueError(
+                f"a request needs a prompt, a new token and at most {self.max_length} tokens in all, "
+                f"got {len(request.prompt)} prompt tokens and {request.max_new_tokens} new ones"
+            )
+        self.waiting.append(request)
+
+    def admit(self) -> list[Request]:
+        """Starts the requests that fit. Each gets all its pages now, so none can run out midway."""
+        admitted: list[Request] = []
+        while self.waiting and len(self.running) + len(admitted) < self.max_batch:
+            needed = math.ceil(self.waiting[0].max_length / self.page_size)
+            if needed > len(self.free_pages):
+                break
+            admitted.append(self.waiting.popleft())
+            admitted[-1].pages = [self.free_pages.pop() for _ in range(needed)]
+        return admitted
+
+    def slot(self, request: Request, position: int) -> int:
+        page, offset = divmod(position, self.page_size)
+        return request.pages[page] * self.page_size + offset
+
+    def block_tables(self, requests: list[Request], rows: int) -> Tensor:
+        # The width is fixed, as a graph needs. That is free: attention's work follows seq_lens.
+        tables = torch.full((rows, math.ceil(self.max_length / self.page_size)), -1, dtype=torch.int32)
+        for row, request in enumerate(requests):
+            tables[row, : len(request.pages)] = int32(request.pages)
+        return tables
+
+    def prefill_batch(self, requests: list[Request]) -> Batch:
+        lengths = [r.length for r in requests]
+        return Batch(
+            tokens=int32(token for r in requests for token in r.prompt),
+            positions=int32(i for length in lengths for i in range(length)),
+            slots=int32(self.slot(r, i) for r in requests for i in range(r.length)),
+            block_tables=self.block_tables(requests, len(requests)),
+            seq_lens=int32(lengths),
+            cu_seqlens_q=int32(accumulate(lengths, initial=0)),
+            max_q_len=max(lengths),
+        )
+
+    def decode_batch(self, requests: list[Request], rows: int) -> Batch:
+        # A padding row writes nothing (slot -1) and reads nothing (length 0).
+        padding = rows - len(requests)
+        return Batch(
+            tokens=int32([r.output[-1] for r in requests] + [0] * padding),
+            positions=int32([r.length - 1 for r in requests] + [0] * padding),
+            slots=int32([self.slot(r, r.length - 1) for r in requests] + [-1] * padding),
+            block_tables=self.block_tables(requests, rows),
+            seq_lens=int32([r.length for r in requests] + [0] * padding),
+        )
+
+    def forward(self, batch: Batch) -> Tensor:
+        if self.decode_steps and batch.cu_seqlens_q is None:
+            return self.decode_steps[len(batch.tokens)](batch)
+        return self.model(batch.to(self.device), self.cache, self.workspace)
+
+    def step(self) -> list[Request]:
+        """Prefills the requests that can join, or else decodes one token. Returns those that finished."""
+        if requests := self.admit():
+            self.running += requests
+            batch = self.prefill_batch(requests)
+        elif requests := self.running:
+            rows = min((size for size in self.decode_steps if size >= len(requests)), default=len(requests))
+            batch = self.decode_batch(requests, rows)
+        else:
+            return []
+
+        tokens = self.forward(batch)[: len(requests)].argmax(dim=-1).tolist()
+        for request, token in zip(requests, tokens, strict=True):
+            request.output.append(token)
+
+        finished = [r for r in requests if r.done]
+        self.running = [r for r in self.running if not r.done]
+        for request in finished:
+            self.free_pages += request.pages
+            request.pages = []
+        return finished
+
+    def run(self) -> Iterator[Request]:
+        """Steps until no request is left, and yields each as it finishes."""
+        while self.waiting or self.running:
+            yield from self.step()
+
+
+def int32(values: Iterable[int]) -> Tensor:
+    return torch.tensor(list(values), dtype=torch.int32)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
+    return int(text)
+
+
+def parse_args(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    presets = ", ".join(checkpoint.PRESETS)
+    add("--model", default=checkpoint.DEFAULT_MODEL, help=f"hub name, folder or random preset ({presets})")
+    add("--prompt", action="append", help="may be repeated (default: six built-in prompts)")
+    add("--max-new-tokens", type=positive, default=64, help="per request (default: 64)")
+    add("--max-batch", type=positive, default=4, help="requests served at a time (default: 4)")
+    add("--page-size", type=positive, default=16, help="tokens in a page (default: 16)")
+    add("--pages", type=positive, help="pages in the cache (default: enough for a full batch)")
+    add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: bfloat16 on a GPU, or float32")
+    add("--compile", action=argparse.BooleanOptionalAction, help="the decode step (default: on a GPU)")
+    return parser.parse_args(argv)
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse_args(argv)
+    on_gpu = args.device == "cuda"
+    dtype = args.dtype or ("bfloat16" if on_gpu else "float32")
+    loaded = checkpoint.load(args.model, torch.device(args.device), getattr(torch, dtype))
+
+    prompts = args.prompt or PROMPTS
+    requests = [Request(loaded.encode(text), args.max_new_tokens, loaded.stop_tokens) for text in prompts]
+    longest = max(request.max_length for request in requests)
+    engine = Engine(
+        loaded.model,
+        max_batch=args.max_batch,
+        pages=args.pages or args.max_batch * math.ceil(longest / args.page_size),
+        page_size=args.page_size,
+        compiled=on_gpu if args.compile is None else args.compile,
+    )
+    for request in requests:
+        engine.submit(request)
+
+    start = time.perf_counter()
+    for request in engine.run():
+        text = prompts[requests.index(request)]
+        print(f"> {text}\n{loaded.decode(request.output)}\n", flush=True)
+    seconds = time.perf_counter() - start
+    tokens = sum(len(request.output) for request in requests)
+    print(f"{tokens} tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s ({args.device}, {dtype})")
+
+
+if __name__ == "__main__":
+    main()
