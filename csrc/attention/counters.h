@@ -1,0 +1,29 @@
+// The layout of a workspace's counters, which are all zero between launches.
+#pragma once
+
+#include "core/base.h"
+
+namespace fi::attention {
+
+constexpr int kMaxBlocks = 256;
+// An item is four columns of one row of a partial result, with the row's two softmax statistics.
+constexpr int kMaxItems = 2048, kWordsPerItem = 6;
+
+struct Counters {
+  // Each word that is counted on has a 32-byte sector to itself.
+  static constexpr int kSector = 8, kHeader = kSector * (kMaxBlocks + 1);
+
+  uint32_t* words;
+  int items;  // Per mailbox. A multiple of 4.
+
+  static int64_t size(int blocks, int items) { return kHeader + int64_t{blocks} * 2 * items * kWordsPerItem; }
+
+  FI_HD uint32_t* started() const { return words; }
+  FI_HD uint32_t* handshake(int block) const { return words + kSector * (block + 1); }
+  // Each block has two. One holds every item's columns, and then every item's statistics.
+  FI_HD uint32_t* mailbox(int block, int part) const {
+    return words + kHeader + (2 * block + part) * items * kWordsPerItem;
+  }
+};
+
+}  // namespace fi::attention

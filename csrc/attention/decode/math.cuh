@@ -1,0 +1,242 @@
+// A math warp: the online softmax of one tile of query rows over the stages of its ring.
+//
+// A tile has few rows, so both products are transposed: S' = K Q' and O' = V' P'. Keys and output columns
+// then fill the 16-wide side of the MMA, and query rows the 8-wide side.
+#pragma once
+
+#include "attention/decode/config.h"
+#include "attention/softmax.cuh"
+#include "cuda/mma.cuh"
+#include "cuda/sync.cuh"
+
+namespace fi::attention::decode {
+
+// A row of a tile, as a token of its request and a query head.
+struct QueryRow {
+  int token, head;
+  bool exists;
+
+  static __device__ QueryRow of(const Params& p, const Segment& s, const Assignment& tile, int row) {
+    const int index = tile.first_row + row, token = p.group.quotient(index);
+    return {token, index + (tile.kv_head - token) * p.group.value, tile.exists && token < s.request.q_len};
+  }
+
+  __device__ const char* in_q(const Params& p, const Segment& s) const {
+    return p.q.at(s.index, s.request.q_first + token, head);
+  }
+};
+
+// Where a tile's fp32 output lies in the stage that it is spilled to. The permutation avoids bank conflicts.
+template <class C>
+__device__ __forceinline__ int spill_index(int row, int column) {
+  static_assert(C::kRows * C::kDim * sizeof(float) <= C::kStageBytes);
+  return row * C::kDim + (column ^ (row / 2 % 4 * 8));
+}
+
+template <class C>
+class Accumulator {
+  static constexpr int kOctets = C::kRows / 8, kSlices = C::kDim / 16, kGroups = C::kKeys / 16;
+  // The reference follows the maximum only in jumps, which keeps weights under 2^8 and rescaling rare.
+  static constexpr float kSlack = 8;
+
+  const int lane = threadIdx.x % 32, g = lane / 4, c = lane % 4;
+  uint2 q[kOctets][kSlices];
+  float out[kOctets][kSlices][4] = {};
+  // For rows 8 * octet + 2c and the next. `weight` counts only this lane's keys.
+  float reference[kOctets][2], weight[kOctets][2] = {}, factor[kOctets][2];
+  KeyRange visible[kOctets][2];
+
+ public:
+  // Starts the loads of q, and does not wait for them.
+  __device__ __forceinline__ Accumulator(const Params& p, const Segment& s, const Assignment& tile) {
+    const float head_factor = tile.exists ? score_factor(p, tile.kv_head) : 0;
+#pragma unroll
+    for (int n = 0; n < kOctets; ++n) {
+      const QueryRow row = QueryRow::of(p, s, tile, 8 * n + g);
+      // FP8 keys reach a lane four in a row, so its query columns follow suit.
+      const auto* from = reinterpret_cast<const uint16_t*>(row.in_q(p, s)) + (C::kFp8 ? 4 : 2) * c;
+      const int columns = row.exists ? p.head_dim - (C::kFp8 ? 4 : 2) * c : 0;
+      const auto load_all = [&](auto load_pair) {
+#pragma unroll
+        for (int i = 0; i < kSlices; ++i) {
+          const int first = 16 * i, second = first + (C::kFp8 ? 2 : 8);
+          q[n][i] = {first < columns ? load_pair(from + first) : 0, second < columns ? load_pair(from + second) : 0};
+        }
+      };
+      if (p.q_aligned) {
+        load_all([](const uint16_t* at) { return *reinterpret_cast<const uint32_t*>(at); });
+      } else {
+        load_all([](const uint16_t* at) { return at[0] | uint32_t{at[1]} << 16; });
+      }
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        reference[n][j] = kNoScore;
+        factor[n][j] = head_factor;
+        visible[n][j] = visible_keys(p, s.request, QueryRow::of(p, s, tile, 8 * n + 2 * c + j).token);
+      }
+    }
+  }
+
+  // FP8 widens to fp16 in one instruction, so bf16 queries go to fp16 too. A power of two brings each
+  // row's largest element to 2^14, which keeps every element above 2^-31 of that one exact.
+  __device__ __forceinline__ void narrow_queries() {
+#pragma unroll
+    for (int n = 0; n < kOctets; ++n) {
+      uint32_t largest = 0;
+#pragma unroll
+      for (const uint2& pair : q[n]) largest = __vimax3_u16x2(largest, pair.x & 0x7fff7fff, pair.y & 0x7fff7fff);
+      const float2 halves = cuda::unpack(DType::bf16, largest);
+      const int exponent = greater(__float_as_int(cuda::lanes_max(fmaxf(halves.x, halves.y), 1, 4)) >> 23, 16);
+      const float up = __int_as_float((268 - exponent) << 23), down = __int_as_float((exponent - 14) << 23);
+      const auto convert = [&](uint32_t word) {
+        const float2 x = cuda::unpack(DType::bf16, word);
+        return cuda::pack(DType::f16, x.x * up, x.y * up);
+      };
+#pragma unroll
+      for (uint2& pair : q[n]) pair = {convert(pair.x), convert(pair.y)};
+#pragma unroll
+      for (int j = 0; j < 2; ++j) factor[n][j] *= __shfl_sync(cuda::kAllLanes, down, 4 * (2 * c + j));
+    }
+  }
+
+  __device__ __forceinline__ void add_stage(const Params& p, uint32_t stage, int first_key) {
+    // With 16 rows, one group of keys at a time is all that the registers hold.
+    constexpr int kAtOnce = kOctets == 1 || C::kDim == 64 ? kGroups : 1;
+#pragma unroll 1
+    for (int key = 0; key < C::kKeys; key += 16 * kAtOnce) {
+      float scores[kAtOnce][kOctets][4] = {};
+      multiply_keys(stage + key * C::kRowBytes, scores);
+      weigh(p, first_key + key, scores);
+      multiply_values(stage + C::kStageBytes / 2 + key * C::kRowBytes, scores);
+    }
+  }
+
+  __device__ __forceinline__ void spill(float* sums, float2* statistics) const {
+#pragma unroll
+    for (int n = 0; n < kOctets; ++n) {
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const int row = 8 * n + 2 * c + j;
+        const float total = cuda::lanes_sum(weight[n][j], 4, 32);
+        if (g == 0) statistics[row] = {reference[n][j], total};
+#pragma unroll
+        for (int i = 0; i < kSlices; ++i) {
+          sums[spill_index<C>(row, 16 * i + (C::kFp8 ? 2 * g : g))] = out[n][i][j];
+          sums[spill_index<C>(row, 16 * i + (C::kFp8 ? 2 * g + 1 : g + 8))] = out[n][i][2 + j];
+        }
+      }
+    }
+  }
+
+ private:
+  template <int kCount>
+  using Scores = float[kCount][kOctets][4];
+
+  // Chunk `2 * pair + odd` of `row`. Only the low three bits of a chunk are permuted.
+  static __device__ uint32_t chunk_address(uint32_t base, int row, int pair, int odd) {
+    return base + (C::offset(row, odd) ^ (pair % 4 * 32)) + pair / 4 * 128;
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void multiply_keys(uint32_t keys, Scores<kCount>& scores) const {
+    // A lone sum would be one long chain of dependent MMAs, so it is formed in two halves.
+    constexpr bool kTwoChains = kCount * kOctets == 1;
+    float other[4] = {};
+#pragma unroll
+    for (int pair = 0; pair < C::kChunks / 2; ++pair) {
+#pragma unroll
+      for (int m = 0; m < kCount; ++m) {
+        const uint4 k =
+            cuda::load_matrices<false>(chunk_address(keys + 16 * m * C::kRowBytes, lane % 16, pair, lane / 16));
+#pragma unroll
+        for (int n = 0; n < kOctets; ++n) {
+          if constexpr (C::kFp8) {
+            cuda::mma<C::kMath>(scores[m][n], widen_keys(k.x, k.y), q[n][2 * pair]);
+            cuda::mma<C::kMath>(scores[m][n], widen_keys(k.z, k.w), q[n][2 * pair + 1]);
+          } else {
+            cuda::mma<C::kMath>(kTwoChains && pair % 2 ? other : scores[m][n], k, q[n][pair]);
+          }
+        }
+      }
+    }
+#pragma unroll
+    for (int i = 0; kTwoChains && i < 4; ++i) scores[0][0][i] += other[i];
+  }
+
+  // Turns dot products into softmax weights.
+  template <int kCount>
+  __device__ __forceinline__ void weigh(const Params& p, int first_key, Scores<kCount>& scores) {
+    const auto each = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < kCount * kOctets * 4; ++i) {
+        const int m = i / (kOctets * 4), n = i / 4 % kOctets;
+        visit(scores[m][n][i % 4], n, i % 2, first_key + 16 * m + i % 4 / 2 * 8 + g);
+      }
+    };
+    each([&](float& s, int n, int j, int) { s *= factor[n][j]; });
+    if (p.softcap > 0) each([&](float& s, int, int, int) { s = capped(p, s); });
+    bool jump = false;
+    each([&](float& s, int n, int j, int key) {
+      if (!visible[n][j].contains(key)) s -= INFINITY;  // Unlike an assignment, this keeps a poisoned NaN.
+      jump |= s > reference[n][j] + kSlack;
+    });
+    if (__any_sync(cuda::kAllLanes, jump)) {
+      float highest[kOctets][2];
+      each([&](float&, int n, int j, int) { highest[n][j] = reference[n][j]; });
+      each([&](float& s, int n, int j, int) { highest[n][j] = fmaxf(highest[n][j], s); });
+#pragma unroll
+      for (int i = 0; i < kOctets * 2; ++i) rebase(i / 2, i % 2, cuda::lanes_max(highest[i / 2][i % 2], 4, 32));
+    }
+    each([&](float& s, int n, int j, int) { weight[n][j] += s = cuda::exp2_fast(s - reference[n][j]); });
+  }
+
+  __device__ __forceinline__ void rebase(int n, int j, float higher) {
+    const float shrink = cuda::exp2_fast(reference[n][j] - higher);
+    reference[n][j] = higher;
+    weight[n][j] *= shrink;
+#pragma unroll
+    for (int i = 0; i < kSlices; ++i) out[n][i][j] *= shrink, out[n][i][2 + j] *= shrink;
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void multiply_values(uint32_t values, const Scores<kCount>& weights) {
+    const int row = C::kFp8 ? lane % 16 : lane % 8 + lane / 16 * 8, odd = C::kFp8 ? lane / 16 : lane / 8 % 2;
+#pragma unroll
+    for (int m = 0; m < kCount; ++m) {
+      uint2 w[kOctets];
+#pragma unroll
+      for (int n = 0; n < kOctets; ++n) {
+        w[n] = {cuda::transpose_matrix(cuda::pack(C::kMath, weights[m][n][0], weights[m][n][1])),
+                cuda::transpose_matrix(cuda::pack(C::kMath, weights[m][n][2], weights[m][n][3]))};
+      }
+#pragma unroll
+      for (int pair = 0; pair < C::kChunks / 2; ++pair) {
+        const uint4 v = cuda::load_matrices<true>(chunk_address(values + 16 * m * C::kRowBytes, row, pair, odd));
+#pragma unroll
+        for (int n = 0; n < kOctets; ++n) {
+          if constexpr (C::kFp8) {
+            cuda::mma<C::kMath>(out[n][2 * pair], widen_values(v.x, v.y), w[n]);
+            cuda::mma<C::kMath>(out[n][2 * pair + 1], widen_values(v.z, v.w), w[n]);
+          } else {
+            cuda::mma<C::kMath>(out[n][pair], v, w[n]);
+          }
+        }
+      }
+    }
+  }
+
+  // Each word has four columns of one key: key g, and key g + 8.
+  static __device__ __forceinline__ uint4 widen_keys(uint32_t upper, uint32_t lower) {
+    return {cuda::widen_e4m3(upper), cuda::widen_e4m3(lower), cuda::widen_e4m3(upper >> 16),
+            cuda::widen_e4m3(lower >> 16)};
+  }
+
+  // Each word has columns 2g and 2g + 1 of two keys. The columns become MMA rows g and g + 8.
+  static __device__ __forceinline__ uint4 widen_values(uint32_t early, uint32_t late) {
+    early = __byte_perm(early, 0, 0x3120), late = __byte_perm(late, 0, 0x3120);
+    return {cuda::widen_e4m3(early), cuda::widen_e4m3(early >> 16), cuda::widen_e4m3(late),
+            cuda::widen_e4m3(late >> 16)};
+  }
+};
+
+}  // namespace fi::attention::decode

@@ -1,0 +1,119 @@
+// What an attention kernel is told, and the one definition of which keys a query sees.
+#pragma once
+
+#include "core/views.h"
+
+namespace fi::attention {
+
+constexpr int kMaxHeadDim = 256;
+// Key positions, and sums of two of them, fit an int.
+constexpr int kMaxKeys = 1 << 29;
+
+// q, out or lse, as [requests, tokens, heads]. Packed requests have a request stride of 0.
+struct QueryView {
+  char* data = nullptr;
+  int64_t request_stride = 0, token_stride = 0, head_stride = 0;
+
+  FI_HD char* at(int64_t request, int64_t token, int64_t head) const {
+    return data + request * request_stride + token * token_stride + head * head_stride;
+  }
+};
+
+struct Params {
+  QueryView q, out, lse;
+  PagedView k, v;
+  Indices table;  // The first request's row.
+  int64_t table_stride;
+  Indices seq_lens, kv_starts, cu_seqlens_q;
+  Floats sinks;
+  Scales k_scale, v_scale;
+
+  int batch;
+  int max_q_len;  // Every request's, unless they are packed.
+  int q_tokens;   // The rows of q, if requests are packed.
+  int kv_heads;
+  Divisor group;  // Query heads per KV head.
+  int head_dim, value_dim;
+  int pages;
+  Divisor page_size;
+  int max_keys;  // What a row of the table can address.
+
+  float scale, softcap;
+  int window_left;  // kMaxKeys for no window.
+  bool causal;
+  DType dtype, cache_dtype;
+  bool q_aligned, out_aligned, cache_aligned;  // To 4, 8 and 16 bytes.
+
+  FI_HD bool packed() const { return cu_seqlens_q.data != nullptr; }
+  // Rows of q before the first packed request and after the last count as two more requests, with no keys.
+  FI_HD int requests() const { return batch + (packed() ? 2 : 0); }
+};
+
+enum class Fault : int { none, length, offsets, too_many_queries };
+
+// One request, clamped so that even a faulty one addresses nothing out of bounds.
+struct Request {
+  int q_first, q_len;  // Its tokens in q.
+  int first_key;       // Keys in [first_key, length) are visible to at least one query.
+  int length;
+  Fault fault;
+
+  bool operator==(const Request&) const = default;
+};
+
+FI_HD Request read_request(const Params& p, int index) {
+  if (index >= p.batch) {
+    const bool tail = index == p.batch;
+    const int edge = clamp<int64_t>(p.cu_seqlens_q[tail ? p.batch : 0], 0, p.q_tokens);
+    return {tail ? edge : 0, tail ? p.q_tokens - edge : edge, 0, 0, Fault::none};
+  }
+  const int64_t length = p.seq_lens[index];
+  const int64_t start = p.kv_starts.data ? p.kv_starts[index] : 0;
+  Request r{0, p.max_q_len, 0, 0, Fault::none};
+  if (p.packed()) {
+    const int64_t begin = p.cu_seqlens_q[index], end = p.cu_seqlens_q[index + 1];
+    r.q_first = clamp<int64_t>(begin, 0, p.q_tokens);
+    r.q_len = clamp<int64_t>(end, r.q_first, p.q_tokens) - r.q_first;
+    if (r.q_len > p.max_q_len) r.fault = Fault::too_many_queries;
+    if (begin < 0 || end < begin || end > p.q_tokens) r.fault = Fault::offsets;
+  }
+  if (length < 0 || length > p.max_keys) r.fault = Fault::length;
+  if (r.fault == Fault::none) {
+    r.length = length;
+    r.first_key = greater<int>(clamp<int64_t>(start, 0, length), r.length - r.q_len - p.window_left);
+  }
+  return r;
+}
+
+struct KeyRange {
+  int first, count;
+
+  FI_HD bool contains(int key) const { return unsigned(key - first) < unsigned(count); }
+};
+
+// The keys that a request's query `token` sees. The last query sits at the last key.
+FI_HD KeyRange visible_keys(const Params& p, const Request& r, int token) {
+  const int position = r.length - r.q_len + token;
+  const int first = greater(r.first_key, position - p.window_left);
+  const int end = p.causal ? lesser(position + 1, r.length) : r.length;
+  return {first, greater(end - first, 0)};
+}
+
+FI_HD Indices table_row(const Params& p, int request) {
+  return {p.table.data + request * p.table_stride, p.table.stride, p.table.wide};
+}
+
+struct WorkspaceSize {
+  int64_t scratch_bytes, counters;
+};
+
+// The data has been checked: no request has a fault, and every visible page exists.
+void attend_cpu(const Params& p);
+
+// Enough for any call on that GPU.
+WorkspaceSize workspace_size_cuda(int device);
+// How many of the counters this call uses.
+int64_t counters_used_cuda(const Params& p, int device);
+void attend_cuda(const Params& p, uint32_t* counters, Gpu gpu);
+
+}  // namespace fi::attention

@@ -1,0 +1,117 @@
+// How a persistent grid shares a batch, worked out from the true lengths by each block for itself.
+//
+// A request is a number of units, each some KV heads and query rows against all of the request's keys.
+// A unit takes a number of steps. Units are laid end to end on a line, each followed by one spare
+// position that stands for its fixed cost, and the line is cut into equal runs, one per block. The steps
+// that a run has of one unit are a segment. Only a run's first and last segments can be parts of a unit,
+// so no batch leaves more than two partial results per block.
+#pragma once
+
+#include "attention/params.h"
+
+namespace fi::attention {
+
+// Splitting a unit this short would cost more in the merge than it saves.
+constexpr int kWholeSteps = 3;
+
+// A unit is 2^tiles_log2 tiles. A tile is 2^rows_log2 query rows of one KV head, ordered by token and then
+// by head within the group. A step is 2^keys_log2 keys.
+struct Tiling {
+  int rows_log2, tiles_log2, keys_log2;
+
+  FI_HD int tiles_per_head(const Params& p, const Request& r) const {
+    return cover(r.q_len * p.group.value, rows_log2);
+  }
+  FI_HD int units(const Params& p, const Request& r) const {
+    return cover(p.kv_heads * tiles_per_head(p, r), tiles_log2);
+  }
+  // A request with no keys takes one step too, which writes its zeros.
+  FI_HD int steps(const Request& r) const { return greater(cover(r.length - r.first_key, keys_log2), 1); }
+  FI_HD int64_t cost(const Params& p, const Request& r) const { return int64_t{units(p, r)} * (steps(r) + 1); }
+
+ private:
+  static FI_HD int cover(int count, int size_log2) { return (count + (1 << size_log2) - 1) >> size_log2; }
+};
+
+struct Line {
+  int64_t length;
+  int runs;  // None is empty.
+
+  static FI_HD Line among(int64_t length, int blocks) { return {length, int(clamp<int64_t>(length, 1, blocks))}; }
+  FI_HD int64_t start_of(int block) const { return uint64_t(lesser(block, runs) * length) / uint32_t(runs); }
+  FI_HD int owner(int64_t position) const { return uint64_t((position + 1) * runs - 1) / uint64_t(length); }
+};
+
+struct Segment {
+  Request request;
+  int index;  // The request's.
+  int unit;
+  int64_t position;  // Of the unit's first step.
+  int first_step, end_step;
+
+  FI_HD bool empty() const { return first_step >= end_step; }
+};
+
+// The blocks that hold a part of a unit, in the order of their keys.
+struct Sharers {
+  int first, count;
+};
+
+// One block's share of the line.
+struct Run {
+  Line line;
+  int64_t begin, end;
+
+  static FI_HD Run of(const Line& line, int block) { return {line, line.start_of(block), line.start_of(block + 1)}; }
+
+  // The segment, perhaps empty, at `begin`, which lies within the request that starts at `position`.
+  FI_HD Segment first(const Tiling& t, const Request& r, int index, int64_t position) const {
+    const int span = t.steps(r) + 1, unit = uint64_t(begin - position) / uint32_t(span);
+    Segment s{r, index, unit, position + int64_t{unit} * span, 0, 0};
+    clip(t, s);
+    return s;
+  }
+
+  // Moves to the next segment, which is never empty, if there is one.
+  FI_HD bool advance(const Params& p, const Tiling& t, Segment& s) const {
+    s.position += t.steps(s.request) + 1;
+    if (s.position >= end) return false;
+    for (++s.unit; s.unit >= t.units(p, s.request); s.unit = 0) {
+      if (++s.index >= p.requests()) return false;
+      s.request = read_request(p, s.index);
+    }
+    clip(t, s);
+    return true;
+  }
+
+  FI_HD Sharers sharers(const Tiling& t, const Segment& s) const {
+    const int first = line.owner(s.position);
+    return {first, line.owner(s.position + t.steps(s.request) - 1) - first + 1};
+  }
+
+ private:
+  FI_HD void clip(const Tiling& t, Segment& s) const {
+    const int steps = t.steps(s.request);
+    s.first_step = greater<int64_t>(begin - s.position, 0);
+    s.end_step = lesser<int64_t>(end - s.position, steps);
+    if (steps <= kWholeSteps) s.end_step = s.first_step == 0 ? steps : 0;
+  }
+};
+
+// A block keeps apart the results of a unit's later part, of a unit's first part, and of a whole unit.
+enum Part : int { kLaterPart, kFirstPart, kWhole };
+
+FI_HD Part part_of(const Tiling& t, const Segment& s) {
+  return s.first_step > 0 ? kLaterPart : s.end_step < t.steps(s.request) ? kFirstPart : kWhole;
+}
+
+// The grid for `units` of work. If they are all as long, runs then end where units do, or cut each unit
+// in the same places. Three quarters of the multiprocessors are enough to saturate the memory.
+inline int choose_blocks(int64_t units, int multiprocessors) {
+  for (int blocks = multiprocessors; 4 * blocks >= 3 * multiprocessors; --blocks) {
+    if (blocks % units == 0 || units % blocks == 0) return blocks;
+  }
+  return multiprocessors;
+}
+
+}  // namespace fi::attention

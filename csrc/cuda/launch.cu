@@ -1,0 +1,85 @@
+#include "cuda/launch.h"
+
+#include <cuda_runtime.h>
+
+#include <mutex>
+#include <stdexcept>
+#include <string>
+
+namespace fi::cuda {
+// TUNE
+int fi_knobs[32] = {-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1};
+namespace {
+
+constexpr int kMaxDevices = 64;
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  std::string message = std::string("torch_fi_ops: ") + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice) message += " (the kernels need compute capability 9.0)";
+  throw std::runtime_error(message);
+}
+
+int attribute(cudaDeviceAttr name, int device) {
+  int value;
+  check(cudaDeviceGetAttribute(&value, name, device));
+  return value;
+}
+
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device) : device_(device) {
+    check(cudaGetDevice(&previous_));
+    if (previous_ != device_) check(cudaSetDevice(device_));
+  }
+  ~DeviceGuard() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+
+ private:
+  int device_, previous_;
+};
+
+void prepare(const void* kernel, const Limits& device) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel));
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             device.shared_per_block - attributes.sharedSizeBytes));
+  if (device.hopper) check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+}
+
+}  // namespace
+
+const Limits& limits(int device) {
+  static Limits known[kMaxDevices];
+  static std::once_flag looked_up[kMaxDevices];
+  if (device >= kMaxDevices) throw std::invalid_argument("torch_fi_ops: only the first 64 GPUs can be used");
+  std::call_once(looked_up[device], [&] {
+    known[device] = {attribute(cudaDevAttrMultiProcessorCount, device),
+                     attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device),
+                     attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+                     attribute(cudaDevAttrL2CacheSize, device),
+                     attribute(cudaDevAttrComputeCapabilityMajor, device) >= 9};
+  });
+  return known[device];
+}
+
+void launch_kernel(const void* kernel, std::atomic<uint64_t>& prepared, const Grid& grid, Gpu gpu,
+                   void** arguments) {
+  const Limits& device = limits(gpu.index);
+  const DeviceGuard guard(gpu.index);
+  if (const uint64_t bit = uint64_t{1} << gpu.index; !(prepared.load() & bit)) {
+    prepare(kernel, device);
+    prepared |= bit;
+  }
+  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                       {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = device.hopper;
+  attributes[1].val.clusterDim = {unsigned(grid.cluster), 1, 1};
+  const cudaLaunchConfig_t config{dim3(grid.blocks),        dim3(grid.threads), size_t(grid.shared_bytes),
+                                  cudaStream_t(gpu.stream), attributes,         grid.cluster > 1 ? 2u : 1u};
+  check(cudaLaunchKernelExC(&config, kernel, arguments));
+}
+
+}  // namespace fi::cuda

@@ -1,0 +1,45 @@
+// The one launcher, and what it knows about each GPU.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+
+#include "core/base.h"
+
+namespace fi::cuda {
+
+struct Limits {
+  int multiprocessors;
+  int shared_per_multiprocessor, shared_per_block;  // Bytes.
+  int l2_bytes;
+  bool hopper;  // Or newer: it has dependent launch and clusters.
+};
+
+// Looked up once per device.
+const Limits& limits(int device);
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+  int cluster = 1;
+};
+
+// `prepared` has a bit for each device on which the kernel's attributes have been set.
+void launch_kernel(const void* kernel, std::atomic<uint64_t>& prepared, const Grid& grid, Gpu gpu,
+                   void** arguments);
+
+// The kernel may start before the previous one in the stream ends, so it must call `wait_for_inputs`.
+template <auto Kernel, class... Arguments>
+void launch(const Grid& grid, Gpu gpu, const Arguments&... arguments) {
+  static_assert(std::is_same_v<decltype(Kernel), void (*)(Arguments...)>);
+  static std::atomic<uint64_t> prepared;
+  void* pointers[] = {const_cast<Arguments*>(&arguments)...};
+  launch_kernel(reinterpret_cast<const void*>(Kernel), prepared, grid, gpu, pointers);
+}
+
+// TUNE
+extern "C" __attribute__((visibility("default"))) int fi_knobs[32];
+inline int knob(int i, int fallback) { return fi_knobs[i] < 0 ? fallback : fi_knobs[i]; }
+
+}  // namespace fi::cuda

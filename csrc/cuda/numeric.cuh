@@ -1,0 +1,68 @@
+// Conversions between the element types, two elements to a word where they are 16 bits wide.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include "core/views.h"
+
+namespace fi::cuda {
+
+constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
+
+__device__ __forceinline__ float exp2_fast(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Within 2e-7 of tanh. The hardware's own is off by 5e-4, which a soft cap of 50 would multiply.
+__device__ __forceinline__ float tanh_fast(float x) { return 1.f - __fdividef(2.f, exp2_fast(2 * kLog2E * x) + 1.f); }
+
+__device__ __forceinline__ uint32_t pack(DType type, float low, float high) {
+  uint32_t word;
+  if (type == DType::f16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+__device__ __forceinline__ float2 unpack(DType type, uint32_t word) {
+  if (type == DType::f16) return __half22float2(reinterpret_cast<const __half2&>(word));
+  return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
+}
+
+// Saturates, and keeps NaN.
+__device__ __forceinline__ uint32_t pack_fp8(DType type, float low, float high) {
+  if (type == DType::e4m3) return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
+  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E5M2);
+}
+
+// The two e4m3 values in the low half of `word`, exactly, as fp16.
+__device__ __forceinline__ uint32_t widen_e4m3(uint32_t word) {
+  const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(word, __NV_E4M3);
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+__device__ __forceinline__ float load_float(DType type, const char* from) {
+  if (type == DType::f32) return *reinterpret_cast<const float*>(from);
+  return unpack(type, *reinterpret_cast<const uint16_t*>(from)).x;
+}
+
+__device__ __forceinline__ float load_float(const Floats& values, int64_t i) {
+  return load_float(values.dtype, values.data + i * values.stride);
+}
+
+__device__ __forceinline__ void store_float(DType type, char* to, float x) {
+  if (type == DType::f32) {
+    *reinterpret_cast<float*>(to) = x;
+  } else if (size_of(type) == 2) {
+    *reinterpret_cast<uint16_t*>(to) = pack(type, x, x);
+  } else {
+    *to = pack_fp8(type, x, x);
+  }
+}
+
+}  // namespace fi::cuda

@@ -1,0 +1,91 @@
+// Dependent launch, barriers and warp reductions.
+#pragma once
+
+#include <cstdint>
+
+namespace fi::cuda {
+
+constexpr unsigned kAllLanes = 0xffffffff;
+
+// Until this returns, the previous kernel may still be running: write nothing, and trust no value read.
+__device__ __forceinline__ void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next kernel may start once a thread of every block has called this, or the block has ended.
+__device__ __forceinline__ void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+// `__syncthreads` for some of a block's warps. Barrier 0 is the whole block's.
+template <int kBarrier, int kThreads>
+__device__ __forceinline__ void sync_warps() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+}
+
+// An mbarrier in shared memory.
+struct Barrier {
+  uint64_t state;
+
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  // Arrives once this thread's earlier `copy_async` calls have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  // Waits for the end of the phase with this parity. A new barrier has just ended one of parity 1.
+  __device__ void wait(int parity) {
+    uint32_t ended;
+    do {
+      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                   : "=r"(ended)
+                   : "r"(shared_address(this)), "r"(parity)
+                   : "memory");
+    } while (!ended);
+  }
+};
+
+// A place in a ring of buffers, and the parity of the lap.
+struct RingPosition {
+  int stage = 0, parity = 0;
+
+  __device__ void advance(int stages) {
+    if (++stage == stages) stage = 0, parity ^= 1;
+  }
+};
+
+// Reductions over the lanes whose ids differ only in the bits from `first` up to, not including, `end`.
+__device__ __forceinline__ float lanes_sum(float x, int first, int end) {
+  for (int bit = first; bit < end; bit *= 2) x += __shfl_xor_sync(kAllLanes, x, bit);
+  return x;
+}
+
+__device__ __forceinline__ float lanes_max(float x, int first, int end) {
+  for (int bit = first; bit < end; bit *= 2) x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, bit));
+  return x;
+}
+
+// The sum over this lane and those below it.
+template <class T>
+__device__ __forceinline__ T lanes_scan(T x) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const T below = __shfl_up_sync(kAllLanes, x, distance);
+    if (threadIdx.x % 32 >= distance) x += below;
+  }
+  return x;
+}
+
+}  // namespace fi::cuda

@@ -1,0 +1,102 @@
+"""Builds `torch_fi_ops/_kernels.so` with ninja.
+
+torch's own `CUDAExtension` refuses a CPU-only torch, though the stable ABI needs nothing from a CUDA one.
+"""
+
+import importlib.util
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import ninja
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCES = Path(__file__).resolve().parent / "csrc"
+COMMON_FLAGS = ["-std=c++20", "-O3", f"-I{SOURCES}"]
+CXX_FLAGS = [
+    *("-fPIC", "-fvisibility=hidden", "-Wall", "-Wno-psabi", "-fopenmp-simd", "-fno-math-errno"),
+    "-DTORCH_TARGET_VERSION=0x020a000000000000",  # The stable ABI of torch 2.10.
+]
+NVCC_FLAGS = [
+    "-gencode=arch=compute_90a,code=sm_90a",
+    "--expt-relaxed-constexpr",
+    "-Xcompiler=-fPIC,-fvisibility=hidden",
+    "-Xptxas=--warn-on-spills",
+]
+
+
+def find_nvcc() -> str | None:
+    if os.environ.get("FI_CPU_ONLY") == "1":
+        return None
+    return shutil.which("nvcc", path=f"{os.environ.get('CUDA_HOME', '')}/bin") or shutil.which("nvcc")
+
+
+def toolkit_root(nvcc: str) -> Path:
+    """Asks nvcc itself, since the one on PATH may be a wrapper script."""
+    steps = subprocess.run([nvcc, "--dryrun", "-c", "x.cu"], capture_output=True, text=True, check=True)
+    return Path(re.findall(r"^#\$ TOP=(.*)$", steps.stderr, re.MULTILINE)[0])
+
+
+def torch_root() -> Path:
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        sys.exit("torch_fi_ops needs torch to build")
+    return Path(spec.origin).parent
+
+
+def escape(path: Path) -> str:
+    return re.sub(r"([$ :])", r"$\1", str(path))
+
+
+def ninja_file(nvcc: str | None) -> str:
+    torch, cxx = torch_root(), shlex.split(os.environ.get("CXX", "c++"))
+    compilers = {"cpp": [*cxx, *COMMON_FLAGS, *CXX_FLAGS, "-isystem", str(torch / "include")]}
+    libraries = [f"-L{torch / 'lib'}", "-ltorch_cpu", "-ldl"]
+    if nvcc:
+        compilers["cpp"].append("-DFI_WITH_CUDA")
+        compilers["cu"] = [nvcc, *COMMON_FLAGS, *NVCC_FLAGS]
+        root = toolkit_root(nvcc)
+        libraries += [f"-L{root / 'lib64'}", f"-L{root / 'lib'}", "-lcudart_static", "-lrt", "-lpthread"]
+
+    lines, objects = [], []
+    for suffix, command in compilers.items():
+        lines += [f"rule {suffix}", f"  command = {shlex.join(command)} -MD -MF $out.d -c $in -o $out"]
+        lines += ["  depfile = $out.d", "  deps = gcc", "  description = $out"]
+        for source in sorted(SOURCES.rglob(f"*.{suffix}")):
+            objects.append(f"{source.relative_to(SOURCES)}.o")
+            lines.append(f"build {objects[-1]}: {suffix} {escape(source)}")
+    link = f"{shlex.join(cxx)} -shared -s -Wl,--exclude-libs,ALL $in {shlex.join(libraries)} -o $out"
+    lines += ["rule link", f"  command = {link}", "  description = $out"]
+    return "\n".join([*lines, f"build _kernels.so: link {' '.join(objects)}", ""])
+
+
+class BuildKernels(build_ext):
+    def get_ext_filename(self, fullname: str) -> str:
+        return os.path.join(*fullname.split(".")) + ".so"
+
+    def build_extension(self, extension: Extension) -> None:
+        nvcc = find_nvcc()
+        if nvcc is None:
+            print("torch_fi_ops: no nvcc, so this build has CPU kernels only", file=sys.stderr)
+        # Not `build_temp`, which pip makes afresh for each editable install.
+        folder = SOURCES.parent / "build" / ("cuda" if nvcc else "cpu")
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "build.ninja").write_text(ninja_file(nvcc))
+        jobs = os.environ.get("MAX_JOBS", str(os.cpu_count()))
+        subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-C", folder, "-j", jobs], check=True)
+        target = Path(self.get_ext_fullpath(extension.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(folder / "_kernels.so", target)
+
+
+setup(
+    ext_modules=[Extension("torch_fi_ops._kernels", sources=[])],
+    cmdclass={"build_ext": BuildKernels},
+    # The library uses no Python C API, so one wheel serves every Python.
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)

@@ -1,0 +1,46 @@
+"""Loads the kernels, and defines the ops that they implement."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_PATH = Path(__file__).with_name("_kernels.so")
+if not _PATH.exists():
+    raise ImportError(f"{_PATH} has not been built: run `make build` or `pip install .` in the checkout")
+
+_library = torch.library.Library("fi", "DEF")
+torch.ops.load_library(str(_PATH))
+
+
+def writes_only(*args: Any, **kwargs: Any) -> None:
+    """The fake of an op that returns nothing."""
+
+
+def define(schema: str, fake: Callable[..., Any] = writes_only, *, decomposes: bool = False) -> None:
+    """Defines one overload of an op in `torch.ops.fi`.
+
+    With `decomposes`, a compiler traces through `fake`, which must allocate the result and call `.out`.
+    Inductor needs that for an op that returns a tensor and whose mutated arguments may all be None.
+    Eager calls go straight to the kernels either way.
+    """
+    name = schema.partition("(")[0]
+    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    if decomposes:
+        _library.impl(name, fake, "CompositeImplicitAutograd")
+    else:
+        torch.library.register_fake(f"fi::{name}", _on_one_device(name, fake), lib=_library)
+
+
+def _on_one_device(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+    # One meta tensor among real ones selects the fake, which would otherwise succeed and write nothing.
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        devices = {str(arg.device) for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)}
+        if len(devices) > 1:
+            found = " and ".join(sorted(devices))
+            raise ValueError(f"{name.partition('.')[0]}: tensors are on {found}, but must be on one device")
+        return fake(*args, **kwargs)
+
+    return checked

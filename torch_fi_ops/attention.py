@@ -1,0 +1,142 @@
+"""Attention over a paged KV cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._library import define
+from .workspace import Workspace
+
+_PAGED = "Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_tables, Tensor seq_lens"
+_OPTIONS = (
+    "float? scale=None, SymInt window_left=-1, float softcap=0.0, Tensor? sinks=None, "
+    "Tensor? k_scale=None, Tensor? v_scale=None, Tensor? kv_starts=None"
+)
+_PLUMBING = "Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None"
+
+
+def _define_attention(name: str, arguments: str) -> None:
+    def allocate_and_call(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        out = q.new_empty(*q.shape[:-1], v.shape[-1])
+        getattr(torch.ops.fi, name).out(q, k, v, *args, **kwargs, out=out)
+        return out
+
+    define(f"{name}.out({arguments}, {_PLUMBING}, Tensor(d!) out) -> ()")
+    define(f"{name}({arguments}, {_PLUMBING}) -> Tensor", allocate_and_call, decomposes=True)
+
+
+_define_attention("paged_decode", f"{_PAGED}, *, {_OPTIONS}")
+_define_attention(
+    "paged_prefill", f"{_PAGED}, Tensor cu_seqlens_q, SymInt max_q_len, *, bool causal=True, {_OPTIONS}"
+)
+
+
+def paged_decode(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    *,
+    scale: float | None = None,
+    window_left: int = -1,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    kv_starts: Tensor | None = None,
+    workspace: Workspace | None = None,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Attends each request's newest token, or its last few, to the keys in its pages.
+
+    Args:
+        q: `[B, Hq, D]`, or `[B, q_len, Hq, D]` for speculative tokens, which are causal.
+        k_cache: `[pages, page_size, Hkv, D]`, in q's dtype or `float8_e4m3fn`. `Hkv` divides `Hq`.
+        v_cache: `[pages, page_size, Hkv, Dv]`, in k_cache's dtype.
+        block_tables: `[B, max_pages]` page ids. Entries that a request cannot see may hold anything.
+        seq_lens: `[B]` lengths, the query tokens included. A length of 0 gives an output of 0.
+        scale: Multiplies the scores. Defaults to `D ** -0.5`.
+        window_left: If 0 or more, a query sees itself and that many keys before it.
+        softcap: If positive, a scaled score `s` becomes `softcap * tanh(s / softcap)`.
+        sinks: `[Hq]`, one more logit per head, which is not scaled and has no value.
+        k_scale: fp32, one element or `[Hkv]`. Multiplies the keys.
+        v_scale: The same for the values.
+        kv_starts: `[B]`. Keys before this position are hidden.
+        workspace: Without one, the call allocates and zeroes its own.
+        out: `[..., Hq, Dv]`, to hold the result.
+        lse: fp32 `q.shape[:-1]`, to hold the natural log of each softmax's sum, sink included.
+        return_lse: Whether to return `lse` too.
+
+    Returns:
+        `out`, or `(out, lse)` with `return_lse`.
+    """
+    options = _options(scale, window_left, softcap, sinks, k_scale, v_scale, kv_starts)
+    args = (q, k_cache, v_cache, block_tables, seq_lens)
+    return _attend(torch.ops.fi.paged_decode, args, options, workspace, out, lse, return_lse)
+
+
+def paged_prefill(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    cu_seqlens_q: Tensor,
+    max_q_len: int,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    window_left: int = -1,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    kv_starts: Tensor | None = None,
+    workspace: Workspace | None = None,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """`paged_decode` for requests with any number of query tokens each: prompts, chunks or single tokens.
+
+    Args:
+        q: `[T, Hq, D]`, the requests' tokens one after another.
+        cu_seqlens_q: `[B + 1]`. Request b owns rows `cu_seqlens_q[b]:cu_seqlens_q[b + 1]`, which are its
+            last tokens. Rows that no request owns give 0.
+        max_q_len: An upper bound on any request's number of queries.
+        causal: If false, a query also sees the keys after it.
+
+    The other arguments and the result are those of `paged_decode`.
+    """
+    options = _options(scale, window_left, softcap, sinks, k_scale, v_scale, kv_starts) | {"causal": causal}
+    args = (q, k_cache, v_cache, block_tables, seq_lens, cu_seqlens_q, max_q_len)
+    return _attend(torch.ops.fi.paged_prefill, args, options, workspace, out, lse, return_lse)
+
+
+def _options(*values: Any) -> dict[str, Any]:
+    names = ("scale", "window_left", "softcap", "sinks", "k_scale", "v_scale", "kv_starts")
+    return {name: value for name, value in zip(names, values, strict=True) if value is not None}
+
+
+def _attend(
+    op: Any,
+    args: tuple[Any, ...],
+    options: dict[str, Any],
+    workspace: Workspace | None,
+    out: Tensor | None,
+    lse: Tensor | None,
+    return_lse: bool,
+) -> Any:
+    if return_lse and lse is None:
+        lse = args[0].new_empty(args[0].shape[:-1], dtype=torch.float32)
+    if workspace is not None:
+        options = options | {"scratch": workspace.scratch, "counters": workspace.counters}
+    if out is None:
+        out = op.default(*args, **options, lse=lse)
+    else:
+        op.out(*args, **options, lse=lse, out=out)
+    return (out, lse) if return_lse else out
