@@ -5,7 +5,7 @@
 
 namespace fi::attention {
 
-constexpr int kMaxBlocks = 256;
+constexpr int kMaxBlocks = 192;
 // An item is four columns of one row of a partial result, with the row's two softmax statistics.
 constexpr int kMaxItems = 2048, kWordsPerItem = 6;
 
@@ -22,7 +22,7 @@ struct Counters {
   FI_HD uint32_t* handshake(int block) const { return words + kSector * (block + 1); }
   // Each block has two. One holds every item's columns, and then every item's statistics.
   FI_HD uint32_t* mailbox(int block, int part) const {
-    return words + kHeader + (2 * block + part) * items * kWordsPerItem;
+    return words + unsigned(kHeader + (2 * block + part) * items * kWordsPerItem);
   }
 };
 

@@ -62,7 +62,7 @@ void describe_caches(const Call& call, const Arg& q, const Arg& k, const Arg& v,
   p.head_dim = k.size(3);
   p.value_dim = v.size(3);
   p.cache_dtype = k.dtype;
-  p.cache_aligned = k.aligned(16) && v.aligned(16);
+  p.cache_aligned = k.aligned(16) && v.aligned(16) && (p.head_dim | p.value_dim) * size_of(k.dtype) % 16 == 0;
 }
 
 void describe_requests(const Call& call, const Arg& q, const Paged& in, const Packing* packing, Params& p) {

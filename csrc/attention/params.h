@@ -14,7 +14,7 @@ struct QueryView {
   char* data = nullptr;
   int64_t request_stride = 0, token_stride = 0, head_stride = 0;
 
-  FI_HD char* at(int64_t request, int64_t token, int64_t head) const {
+  FI_HD char* at(uint32_t request, uint32_t token, uint32_t head) const {
     return data + request * request_stride + token * token_stride + head * head_stride;
   }
 };
@@ -57,33 +57,42 @@ struct Request {
   int first_key;       // Keys in [first_key, length) are visible to at least one query.
   int length;
   Fault fault;
-
-  bool operator==(const Request&) const = default;
 };
 
-FI_HD Request read_request(const Params& p, int index) {
-  if (index >= p.batch) {
-    const bool tail = index == p.batch;
-    const int edge = clamp<int64_t>(p.cu_seqlens_q[tail ? p.batch : 0], 0, p.q_tokens);
-    return {tail ? edge : 0, tail ? p.q_tokens - edge : edge, 0, 0, Fault::none};
+// What the caller's tensors say of one request.
+struct RawRequest {
+  int length, start, q_begin, q_end;
+
+  static FI_HD RawRequest load(const Params& p, int index) {
+    RawRequest raw{};
+    if (index < p.batch) {
+      raw.length = p.seq_lens.saturated(index);
+      if (p.kv_starts.data) raw.start = p.kv_starts.saturated(index);
+    }
+    if (p.packed()) {
+      raw.q_begin = index <= p.batch ? p.cu_seqlens_q.saturated(index) : 0;
+      raw.q_end = index == p.batch ? p.q_tokens : p.cu_seqlens_q.saturated(index < p.batch ? index + 1 : 0);
+    }
+    return raw;
   }
-  const int64_t length = p.seq_lens[index];
-  const int64_t start = p.kv_starts.data ? p.kv_starts[index] : 0;
-  Request r{0, p.max_q_len, 0, 0, Fault::none};
-  if (p.packed()) {
-    const int64_t begin = p.cu_seqlens_q[index], end = p.cu_seqlens_q[index + 1];
-    r.q_first = clamp<int64_t>(begin, 0, p.q_tokens);
-    r.q_len = clamp<int64_t>(end, r.q_first, p.q_tokens) - r.q_first;
-    if (r.q_len > p.max_q_len) r.fault = Fault::too_many_queries;
-    if (begin < 0 || end < begin || end > p.q_tokens) r.fault = Fault::offsets;
+
+  FI_HD Request checked(const Params& p, int index) const {
+    Request r{0, p.max_q_len, 0, 0, length < 0 || length > p.max_keys ? Fault::length : Fault::none};
+    if (p.packed()) {
+      r.q_first = clamp(q_begin, 0, p.q_tokens);
+      r.q_len = clamp(q_end, r.q_first, p.q_tokens) - r.q_first;
+      if (index < p.batch && r.q_len > p.max_q_len) r.fault = Fault::too_many_queries;
+      if (index < p.batch && (q_begin < 0 || q_end < q_begin || q_end > p.q_tokens)) r.fault = Fault::offsets;
+    }
+    r.length = r.fault == Fault::none ? length : 0;
+    r.first_key = greater(clamp(start, 0, r.length), r.length - r.q_len - p.window_left);
+    return r;
   }
-  if (length < 0 || length > p.max_keys) r.fault = Fault::length;
-  if (r.fault == Fault::none) {
-    r.length = length;
-    r.first_key = greater<int>(clamp<int64_t>(start, 0, length), r.length - r.q_len - p.window_left);
-  }
-  return r;
-}
+
+  bool operator==(const RawRequest&) const = default;
+};
+
+FI_HD Request read_request(const Params& p, int index) { return RawRequest::load(p, index).checked(p, index); }
 
 struct KeyRange {
   int first, count;

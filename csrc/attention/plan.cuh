@@ -12,52 +12,68 @@ struct Plan {
   Run run;
   Segment first;
   int64_t warp_costs[kThreads / 32];
+  Request requests[kThreads];  // If the batch has no more than this.
 
-  // Returns the last request that this thread read. Ends with a barrier.
-  __device__ __forceinline__ Request make(const Params& p, const Tiling& t, int block) {
-    const int strip = ceil_div(p.requests(), kThreads);
+  // Returns what this thread read of its first request. Ends with a barrier.
+  __device__ __forceinline__ RawRequest make(const Params& p, const Tiling& t, const Divisor& blocks, int block) {
+    const int strip = ceil_div<unsigned>(p.requests(), kThreads);
     const int begin = threadIdx.x * strip, end = lesser(begin + strip, p.requests());
+    RawRequest raw{};
     Request request{};
-    int64_t cost = 0;
+    int64_t cost = 0, own_cost = 0;
 #pragma unroll 1
-    for (int i = begin; i < end; ++i) {
-      request = read_request(p, i);
-      cost += t.cost(p, request);
+    for (int i = end - 1; i >= begin; --i) {
+      raw = RawRequest::load(p, i);
+      requests[threadIdx.x] = request = raw.checked(p, i);
+      cost += own_cost = t.cost(p, request);
     }
-    int64_t position = cuda::lanes_scan(cost);
-    if (threadIdx.x % 32 == 31) warp_costs[threadIdx.x / 32] = position;
+    const int warp = threadIdx.x / 32;
+    const bool warp_has_requests = 32 * warp * strip < p.requests();
+    int64_t position = warp_has_requests ? cuda::lanes_scan(cost) : 0;
+    if (threadIdx.x % 32 == 31) warp_costs[warp] = position;
     __syncthreads();
 
-    int64_t length = 0;
-    position -= cost;
-#pragma unroll
-    for (int warp = 0; warp < kThreads / 32; ++warp) {
-      length += warp_costs[warp];
-      if (warp < threadIdx.x / 32) position += warp_costs[warp];
-    }
-    const Run mine = Run::of(Line::among(length, gridDim.x), block);
-    if (mine.begin == mine.end) {
-      if (threadIdx.x == 0) run = mine, first = {{}, 0, 0, mine.end, 0, 0};
-    } else if (position <= mine.begin && mine.begin < position + cost) {
-      int index = end - 1;
-      position += cost - t.cost(p, request);
+    if (begin < end) {
+      int64_t length = 0;
+      position -= cost;
 #pragma unroll 1
-      while (position > mine.begin && index > begin) {
-        request = read_request(p, --index);
-        position -= t.cost(p, request);
+      for (int i = 0; 32 * i * strip < p.requests(); ++i) {
+        if (i == warp) position += length;
+        length += warp_costs[i];
       }
-      run = mine;
-      first = mine.first(t, request, index, lesser(position, mine.begin));
+      const Run mine = Run::of(length, blocks, block);
+      if (mine.begin == mine.end) {
+        if (threadIdx.x == 0) run = mine, first = {{}, 0, 0, mine.end, 0, 0};
+      } else if (position <= mine.begin && mine.begin < position + cost) {
+        int index = begin;
+#pragma unroll 1
+        while (position + own_cost <= mine.begin && index + 1 < end) {
+          position += own_cost;
+          request = read_request(p, ++index);
+          own_cost = t.cost(p, request);
+        }
+        run = mine;
+        first = mine.first(t, request, index, position);
+      }
     }
     __syncthreads();
-    return request;
+    return raw;
   }
 
-  // Whether a plan made ahead of the dependency wait still holds. `seen` is what `make` returned.
-  // Ends with a barrier.
-  static __device__ __forceinline__ bool holds(const Params& p, const Request& seen) {
-    const bool same = threadIdx.x >= p.requests() || read_request(p, threadIdx.x) == seen;
-    return __syncthreads_and(same && p.requests() <= kThreads);
+  __device__ __forceinline__ bool advance(const Params& p, const Tiling& t, Segment& s) const {
+    struct {
+      const Params& p;
+      const Request* kept;
+      __device__ Request operator[](int i) const { return p.requests() <= kThreads ? kept[i] : read_request(p, i); }
+    } source{p, requests};
+    return run.advance(p, t, source, s);
+  }
+
+  // Whether a plan made ahead of the dependency wait still holds. `seen` is what `make` returned. Every
+  // warp must call this, though not from the same place.
+  static __device__ __forceinline__ bool holds(const Params& p, const RawRequest& seen) {
+    const bool same = threadIdx.x >= p.requests() || RawRequest::load(p, threadIdx.x) == seen;
+    return cuda::all_threads<1, kThreads>(same && p.requests() <= kThreads);
   }
 };
 

@@ -37,8 +37,12 @@ struct Line {
   int64_t length;
   int runs;  // None is empty.
 
-  static FI_HD Line among(int64_t length, int blocks) { return {length, int(clamp<int64_t>(length, 1, blocks))}; }
-  FI_HD int64_t start_of(int block) const { return uint64_t(lesser(block, runs) * length) / uint32_t(runs); }
+  // `blocks` is the grid's size.
+  FI_HD int64_t start_of(int block, const Divisor& blocks) const {
+    if (length < blocks.value) return lesser(block, runs);
+    const int64_t scaled = block * length;
+    return scaled <= INT32_MAX ? blocks.quotient(scaled) : scaled / blocks.value;
+  }
   FI_HD int owner(int64_t position) const { return uint64_t((position + 1) * runs - 1) / uint64_t(length); }
 };
 
@@ -62,7 +66,10 @@ struct Run {
   Line line;
   int64_t begin, end;
 
-  static FI_HD Run of(const Line& line, int block) { return {line, line.start_of(block), line.start_of(block + 1)}; }
+  static FI_HD Run of(int64_t length, const Divisor& blocks, int block) {
+    const Line line{length, int(lesser<int64_t>(length, blocks.value))};
+    return {line, line.start_of(block, blocks), line.start_of(block + 1, blocks)};
+  }
 
   // The segment, perhaps empty, at `begin`, which lies within the request that starts at `position`.
   FI_HD Segment first(const Tiling& t, const Request& r, int index, int64_t position) const {
@@ -72,13 +79,15 @@ struct Run {
     return s;
   }
 
-  // Moves to the next segment, which is never empty, if there is one.
-  FI_HD bool advance(const Params& p, const Tiling& t, Segment& s) const {
-    s.position += t.steps(s.request) + 1;
-    if (s.position >= end) return false;
+  // Moves to the next segment, which is never empty, if there is one. `requests[i]` gives a Request.
+  template <class Requests>
+  FI_HD bool advance(const Params& p, const Tiling& t, const Requests& requests, Segment& s) const {
+    const int64_t position = s.position + t.steps(s.request) + 1;
+    if (position >= end) return false;
+    s.position = position;
     for (++s.unit; s.unit >= t.units(p, s.request); s.unit = 0) {
       if (++s.index >= p.requests()) return false;
-      s.request = read_request(p, s.index);
+      s.request = requests[s.index];
     }
     clip(t, s);
     return true;

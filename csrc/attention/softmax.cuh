@@ -9,9 +9,9 @@ namespace fi::attention {
 // The maximum of no scores. It is finite, so that the difference of two is never NaN.
 constexpr float kNoScore = -1e30f;
 
-// A dot product that `factor` takes to its base-2 score, through the soft cap if there is one.
-__device__ __forceinline__ float score_factor(const Params& p, int kv_head) {
-  return p.scale * p.k_scale[kv_head] * (p.softcap > 0 ? __frcp_rn(p.softcap) : cuda::kLog2E);
+// Takes a dot product to its base-2 score or, under a soft cap, to the argument of `capped`.
+__device__ __forceinline__ float score_factor(const Params& p, float k_scale) {
+  return p.scale * k_scale * (p.softcap > 0 ? __fdividef(1, p.softcap) : cuda::kLog2E);
 }
 
 __device__ __forceinline__ float capped(const Params& p, float scaled) {
@@ -29,17 +29,21 @@ struct Partial {
   }
 
   template <int kCount>
-  __device__ void absorb(const Partial (&parts)[kCount]) {
-    float highest = reference;
+  static __device__ Partial total(const Partial (&parts)[kCount]) {
+    Partial all = parts[0];
+    float highest = all.reference;
 #pragma unroll
-    for (const Partial& part : parts) highest = fmaxf(highest, part.reference);
-    rebase(highest);
+    for (int i = 1; i < kCount; ++i) highest = fmaxf(highest, parts[i].reference);
+    all.rebase(highest);
 #pragma unroll
-    for (Partial part : parts) {
-      part.rebase(highest);
-      weight += part.weight;
-      sum = {sum.x + part.sum.x, sum.y + part.sum.y, sum.z + part.sum.z, sum.w + part.sum.w};
+    for (int i = 1; i < kCount; ++i) {
+      const Partial& x = parts[i];
+      const float factor = cuda::exp2_fast(x.reference - highest);
+      all.weight += x.weight * factor;
+      all.sum = {all.sum.x + x.sum.x * factor, all.sum.y + x.sum.y * factor, all.sum.z + x.sum.z * factor,
+                 all.sum.w + x.sum.w * factor};
     }
+    return all;
   }
 };
 

@@ -32,7 +32,11 @@ __global__ void __launch_bounds__(kThreads)
   const float scale = write.scale[head];
   char* row = slot_row(p, write, p.slots[token], head);
   if (!row) return;
-  if (write.scale.data || p.dtype != p.cache_dtype) raw = to_cache(p, write, scale, raw.widen(p.dtype));
+  if (write.scale.data || p.dtype != p.cache_dtype) {
+    cuda::Chunk x = raw.widen(p.dtype);
+    if (write.scale.data) divide(x, scale);
+    raw = cuda::RawChunk::narrow(p.cache_dtype, x);
+  }
   raw.store(size_of(p.cache_dtype), row + int64_t{column} * size_of(p.cache_dtype), count, p.aligned);
 }
 

@@ -13,12 +13,10 @@ __device__ __forceinline__ char* slot_row(const Params& p, const Write& write, i
   return write.pool.at(page, slot - page * p.page_size, head);
 }
 
-__device__ __forceinline__ cuda::RawChunk to_cache(const Params& p, const Write& write, float scale, cuda::Chunk x) {
-  if (write.scale.data) {
+// A true division, so that the cache holds the same bits as on the CPU.
+__device__ __forceinline__ void divide(cuda::Chunk& x, float scale) {
 #pragma unroll
-    for (float& value : x.values) value /= scale;
-  }
-  return cuda::RawChunk::narrow(p.cache_dtype, x);
+  for (float& value : x.values) value /= scale;
 }
 
 }  // namespace fi::cache

@@ -26,6 +26,10 @@ struct Indices {
     return wide ? *reinterpret_cast<const int64_t*>(at) : *reinterpret_cast<const int32_t*>(at);
 #endif
   }
+
+  FI_HD int saturated(int i) const {
+    return wide ? int(clamp<int64_t>((*this)[i], INT32_MIN, INT32_MAX)) : int((*this)[i]);
+  }
 };
 
 // A vector of any floating type. `data` is null if the argument was not given.

@@ -18,6 +18,9 @@ struct Limits {
 // Looked up once per device.
 const Limits& limits(int device);
 
+// What `createpolicy` gives. As a kernel's parameter it lands in a uniform register, where loads need it.
+enum class CachePolicy : uint64_t { normal = 0x1000000000000000, evict_first = 0x12f0000000000000 };
+
 struct Grid {
   int64_t blocks;
   int threads;

@@ -1,26 +1,16 @@
 // Asynchronous copies, cache hints, and accesses that go past L1.
 #pragma once
 
-#include <cstdint>
+#include "cuda/launch.h"
 
 namespace fi::cuda {
 
-// An L2 policy. Data that is read once should leave first, so that it pushes nothing else out.
-__device__ __forceinline__ uint64_t cache_policy(bool read_once) {
-  uint64_t policy;
-  if (read_once) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  }
-  return policy;
-}
-
-// Copies `bytes` of 16 to shared memory, and fills the rest with zeros.
-__device__ __forceinline__ void copy_async(uint32_t to, const void* from, int bytes, uint64_t policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
-               "r"(bytes), "l"(policy)
-               : "memory");
+// Copies 16 bytes to shared memory, or writes zeros there without reading.
+__device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool zeros, CachePolicy policy) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }" ::"r"(to),
+      "l"(from), "r"(uint32_t{zeros}), "l"(uint64_t(policy))
+      : "memory");
 }
 
 // L2 is coherent, so this is safe ahead of `wait_for_inputs`.
@@ -28,11 +18,8 @@ __device__ __forceinline__ void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// The address and the size are multiples of 16.
-__device__ __forceinline__ void prefetch_bytes(const void* address, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-#endif
+__device__ __forceinline__ void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 // Relaxed accesses, for words that other blocks read or write meanwhile. Each word is atomic on its own.

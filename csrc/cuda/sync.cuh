@@ -21,6 +21,17 @@ __device__ __forceinline__ void release_next_kernel() {
 #endif
 }
 
+// Each launch's parameters start outside the constant cache. This takes all of the misses at once.
+template <class T>
+__device__ __forceinline__ void warm_parameters(const T& parameters) {
+  constexpr int kLine = 64;
+  const int at = min(threadIdx.x / 32 * kLine, unsigned(sizeof(T) - 4));
+  if (reinterpret_cast<const uint32_t*>(&parameters)[at / 4] == 0x9e3779b9) __nanosleep(0);
+}
+
+// The shuffle tells the compiler that the whole warp agrees.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
@@ -29,6 +40,17 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 template <int kBarrier, int kThreads>
 __device__ __forceinline__ void sync_warps() {
   asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+}
+
+// The same, which also tells whether `condition` holds for all of their threads.
+template <int kBarrier, int kThreads>
+__device__ __forceinline__ bool all_threads(bool condition) {
+  uint32_t all = condition;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.and.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+               : "+r"(all)
+               : "n"(kBarrier), "n"(kThreads)
+               : "memory");
+  return all;
 }
 
 // An mbarrier in shared memory.

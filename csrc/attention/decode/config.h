@@ -3,6 +3,7 @@
 
 #include "attention/counters.h"
 #include "attention/schedule.h"
+#include "cuda/launch.h"
 
 namespace fi::attention::decode {
 
@@ -13,7 +14,7 @@ constexpr int kPipes = 4, kThreads = 2 * 32 * kPipes, kMaxStages = 8;
 constexpr int stage_keys(DType cache, int dim) { return size_of(cache) == 1 || dim == 64 ? 32 : 16; }
 constexpr int stage_bytes(DType cache, int dim) { return 2 * stage_keys(cache, dim) * dim * size_of(cache); }
 // With room for a second block, the next launch plans and prefetches while this one ends.
-constexpr int blocks_per_multiprocessor(int dim) { return dim <= 128 ? 2 : 1; }
+constexpr int blocks_per_multiprocessor(int dim, int rows) { return dim * rows <= 1024 ? 2 : 1; }
 
 template <DType kCacheType, int kPaddedDim, int kTileRows>
 struct Config {
@@ -34,12 +35,14 @@ struct Config {
 struct Launch {
   Tiling tiling;
   Counters counters;
-  int blocks, dim;
-  int stages;
+  Divisor blocks;
+  int dim;
+  int stages, shared_bytes;
+  int lookup_steps;    // The steps whose pages lie within 32 entries of the table.
   int prefetch_steps;  // Brought into L2 ahead of the dependency wait.
   int release_steps;   // The next kernel may start when this few are left to load.
-  bool read_once;
-  int prefetch_mode;  // TUNE
+  cuda::CachePolicy policy;
+  int touch;  // TUNE
 };
 
 // Which tile of a unit a pipe takes, and which share of each step's keys.

@@ -30,15 +30,27 @@ Launch choose(const Params& p, int device) {
   unit = lesser(cuda::knob(0, unit), 1 << ceil_log2(tiles));
   l.tiling = {ceil_log2(tile_rows), ceil_log2(unit), ceil_log2(stage_keys(p.cache_dtype, l.dim) * kPipes / unit)};
   l.counters.items = unit * items_per_tile;
-  l.blocks = cuda::knob(1, choose_blocks(ceil_div<int64_t>(all_tiles, unit), most_blocks(device)));
+  // A merge of more parts than this costs more than the other blocks bring.
+  constexpr int kMostSharers = 64;
+  const int64_t units = ceil_div<int64_t>(all_tiles, unit);
+  l.blocks = Divisor(cuda::knob(1, lesser<int64_t>(choose_blocks(units, most_blocks(device)), kMostSharers * units)));
 
+  const int keys = stage_keys(p.cache_dtype, l.dim), step_keys = 1 << l.tiling.keys_log2;
+  l.lookup_steps = lesser<int64_t>((int64_t{31} * p.page_size.value + 1 - keys) / step_keys + 1, 1024);
   constexpr int kRingBytes = 96 << 10;
   const int step_bytes = kPipes * stage_bytes(p.cache_dtype, l.dim);
   l.stages = cuda::knob(2, greater(kRingBytes / step_bytes, 2));
-  l.prefetch_steps = cuda::knob(3, 4);
-  l.release_steps = cuda::knob(4, 6);
-  l.read_once = cuda::knob(5, tiles_per_head == 1);
-  l.prefetch_mode = cuda::knob(6, 0);
+  l.touch = cuda::knob(7, 1);
+  l.shared_bytes = l.stages * step_bytes;
+  l.prefetch_steps = lesser(cuda::knob(3, 4), l.lookup_steps);
+
+  // Blocks that could share a multiprocessor with the next launch's may also end up sharing with each
+  // other, which slows a long run. A batch that is likely to be long claims whole multiprocessors.
+  const int64_t most_steps = all_tiles / unit * (lesser(p.max_keys, p.window_left + p.max_q_len) / step_keys + 1);
+  const bool exclusive = cuda::knob(6, 4 * all_tiles >= 3 * most_blocks(device) && most_steps > 32 * l.blocks.value);
+  if (exclusive) l.shared_bytes = greater(l.shared_bytes, cuda::limits(device).shared_per_multiprocessor / 2);
+  l.release_steps = cuda::knob(4, exclusive ? INT32_MAX : 6);
+  l.policy = cuda::knob(5, tiles_per_head == 1) ? cuda::CachePolicy::evict_first : cuda::CachePolicy::normal;
   return l;
 }
 
@@ -48,7 +60,7 @@ WorkspaceSize workspace_size_cuda(int device) { return {4096, Counters::size(mos
 
 int64_t counters_used_cuda(const Params& p, int device) {
   const Launch l = choose(p, device);
-  return Counters::size(l.blocks, l.counters.items);
+  return Counters::size(l.blocks.value, l.counters.items);
 }
 
 void attend_cuda(const Params& p, uint32_t* counters, Gpu gpu) {

@@ -21,18 +21,13 @@ struct PoisonRow {
 };
 static __device__ const PoisonRow kPoison;
 
-// A lane's page ids for four steps. They stay in two words, as loaded, so that nothing waits for them early.
+// Up to 32 consecutive entries of a request's table, one to a lane. They stay in two words, as loaded, so
+// that nothing waits for them early.
 struct PageIds {
-  static constexpr int kSteps = 4;
-  uint32_t low[kSteps], high[kSteps];
-
-  __device__ void pop() {
-#pragma unroll
-    for (int i = 1; i < kSteps; ++i) low[i - 1] = low[i], high[i - 1] = high[i];
-  }
+  int first_entry;
+  uint32_t low, high;
 };
 
-// Null for a key that the request does not have, whose row is then zeros: masking alone would let NaN in.
 struct KeyRows {
   const char *k, *v;
 };
@@ -40,53 +35,57 @@ struct KeyRows {
 template <class C>
 class Loader {
  public:
-  __device__ Loader(const Params& p, const Launch& l, const Segment& s)
-      : p(p), l(l), s(s), tile(Assignment::of(p, l.tiling, s, threadIdx.x / 32 % kPipes, C::kKeys)) {}
+  __device__ __forceinline__ Loader(const Params& p, const Launch& l, const Segment& s, const Assignment& tile)
+      : p(p),
+        l(l),
+        table(table_row(p, s.index).data),
+        heads{p.k.at(0, 0, tile.kv_head), p.v.at(0, 0, tile.kv_head)},
+        // A faulty request has no keys, but is given one, on a page that does not exist.
+        length(s.request.fault != Fault::none ? 1 : tile.exists ? s.request.length : 0),
+        entries(s.request.fault == Fault::none && length > 0 ? p.page_size.quotient(length - 1) + 1 : 0) {}
 
-  __device__ __forceinline__ PageIds look_up(int first_step) const {
-    const Indices table = table_row(p, s.index);
-    PageIds ids{};
-#pragma unroll
-    for (int i = 0; i < PageIds::kSteps; ++i) {
-      if (first_step + i >= s.end_step || !has(key(first_step + i))) continue;
-      const auto* entry =
-          reinterpret_cast<const uint32_t*>(table.data + p.page_size.quotient(key(first_step + i)) * table.stride);
-      ids.low[i] = cuda::load_relaxed(entry);
-      if (table.wide) ids.high[i] = cuda::load_relaxed(entry + 1);
+  // The pages of `lookup_steps` steps from `key` on.
+  __device__ __forceinline__ PageIds look_up(int key) const {
+    PageIds ids{p.page_size.quotient(key), ~0u, 0};
+    if (const unsigned entry = ids.first_entry + lane; entry < entries) {
+      const auto* words = reinterpret_cast<const uint32_t*>(table + entry * p.table.stride);
+      ids.low = cuda::load_relaxed(words);
+      if (p.table.wide) ids.high = cuda::load_relaxed(words + 1);
     }
     return ids;
   }
 
-  // Calls `visit(step, rows)` for the steps up to `end_step`. `ids` are those of the segment's first steps.
-  template <class Visit>
-  __device__ __forceinline__ void walk(PageIds ids, int end_step, Visit visit) const {
-#pragma unroll 1
-    for (int step = s.first_step; step < end_step;) {
-      const int batch_end = lesser(step + PageIds::kSteps, end_step);
-      const PageIds next = batch_end < end_step ? look_up(batch_end) : PageIds{};
-#pragma unroll 1
-      for (; step < batch_end; ++step, ids.pop()) visit(step, locate(key(step), ids));
-      ids = next;
+  // The rows of this lane's key, in the stage that starts at `first_key`.
+  __device__ __forceinline__ KeyRows locate(int first_key, const PageIds& ids) const {
+    const int key = first_key + lane % C::kKeys, entry = p.page_size.quotient(key);
+    const uint32_t page = __shfl_sync(cuda::kAllLanes, ids.high ? ~0u : ids.low, entry - ids.first_entry);
+    const uint32_t token = key - entry * p.page_size.value;
+    const auto row = [&](const char* head, const PagedView& cache) {
+      const char* found = head + page * cache.page_stride + token * cache.token_stride;
+      return page < uint32_t(p.pages) ? found : reinterpret_cast<const char*>(kPoison.bytes);
+    };
+    return {row(heads.k, p.k), row(heads.v, p.v)};
+  }
+
+  __device__ __forceinline__ void prefetch(int first_key, KeyRows rows) const {
+    const int keys = length - first_key;
+#pragma unroll
+    for (int first = 0; first < 2 * C::kKeys; first += 32) {
+      const bool values = first + lane >= C::kKeys;
+#pragma unroll
+      for (int at = 0; at < C::kRowBytes; at += 128) {
+        if (lane % C::kKeys < keys && at < bytes(values)) cuda::prefetch_line((values ? rows.v : rows.k) + at);
+      }
     }
   }
 
-  __device__ __forceinline__ void prefetch(KeyRows rows) const {
-    if (!rows.k) return;
-    const auto fetch = [&](const char* row, int bytes) {
-      if (l.prefetch_mode == 2) return cuda::prefetch_bytes(row, bytes);
-      for (int at = 0; at < bytes; at += l.prefetch_mode == 0 ? 128 : 64) cuda::prefetch_line(row + at);
-    };
-    const bool second_half = threadIdx.x % 32 >= C::kKeys;
-    fetch(second_half ? rows.v : rows.k, second_half ? v_bytes() : k_bytes());
-    if (C::kKeys == 32) fetch(rows.v, v_bytes());
-  }
-
-  __device__ __forceinline__ void fill(uint8_t* stage, cuda::Barrier& full, KeyRows rows, uint64_t policy) const {
+  // Keys past the length become zeros: masking alone would let a NaN through.
+  __device__ __forceinline__ void fill(uint8_t* stage, cuda::Barrier& full, int first_key, KeyRows rows) const {
     if (p.cache_aligned) {
-      copy(cuda::shared_address(stage), rows, policy);
+      copy(cuda::shared_address(stage), length - first_key, rows);
       full.arrive_after_copies();
     } else {
-      copy_unaligned(stage, rows);
+      copy_unaligned(stage, length - first_key, rows);
       full.arrive();
     }
   }
@@ -94,55 +93,44 @@ class Loader {
  private:
   const Params& p;
   const Launch& l;
-  const Segment& s;
-  const Assignment tile;
+  const unsigned lane = threadIdx.x % 32;
+  const char* const table;
+  const KeyRows heads;
+  const int length, entries;
 
-  __device__ int k_bytes() const { return p.head_dim * size_of(C::kCache); }
-  __device__ int v_bytes() const { return p.value_dim * size_of(C::kCache); }
-  __device__ int key(int step) const { return tile.first_key(l.tiling, s, step) + threadIdx.x % C::kKeys; }
-  __device__ bool has(int key) const { return tile.exists && key < s.request.length; }
-
-  __device__ __forceinline__ KeyRows locate(int key, const PageIds& ids) const {
-    const auto* poison = reinterpret_cast<const char*>(kPoison.bytes);
-    if (s.request.fault != Fault::none) return {poison, poison};
-    if (!has(key)) return {};
-    if (ids.high[0] != 0 || ids.low[0] >= uint32_t(p.pages)) return {poison, poison};
-    const uint32_t token = p.page_size.remainder(key);
-    return {p.k.at(ids.low[0], token, tile.kv_head), p.v.at(ids.low[0], token, tile.kv_head)};
-  }
+  __device__ int bytes(bool values) const { return (values ? p.value_dim : p.head_dim) * size_of(C::kCache); }
 
   // Eight lanes take 128 consecutive bytes of a row.
-  __device__ __forceinline__ void copy(uint32_t stage, KeyRows rows, uint64_t policy) const {
+  __device__ __forceinline__ void copy(uint32_t stage, int keys, KeyRows rows) const {
     constexpr int kLanes = lesser(C::kChunks, 8), kRowsAtOnce = 32 / kLanes;
-    const int lane = threadIdx.x % 32;
+    const int chunk = lane % kLanes;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int values = 0; values < 2; ++values) {
 #pragma unroll
       for (int first = 0; first < C::kKeys; first += kRowsAtOnce) {
         const int row = first + lane / kLanes;
         const auto* from = reinterpret_cast<const char*>(
-            __shfl_sync(cuda::kAllLanes, reinterpret_cast<uintptr_t>(half ? rows.v : rows.k), row));
+            __shfl_sync(cuda::kAllLanes, reinterpret_cast<uintptr_t>(values ? rows.v : rows.k), row));
+        const uint32_t to = stage + C::offset(first % 8 + lane / kLanes, chunk) + first / 8 * 8 * C::kRowBytes;
 #pragma unroll
-        for (int base = 0; base < C::kChunks; base += kLanes) {
-          const int chunk = base + lane % kLanes;
-          const int bytes = clamp((half ? v_bytes() : k_bytes()) - 16 * chunk, 0, 16);
-          cuda::copy_async(stage + half * C::kStageBytes / 2 + C::offset(row, lane % kLanes) + 16 * base, from + 16 * chunk,
-                     from ? bytes : 0, policy);
+        for (int at = 0; at < C::kRowBytes; at += 128) {
+          const bool zeros = row >= keys || at + 16 * chunk >= bytes(values);
+          cuda::copy_async(to + values * C::kStageBytes / 2 + at, from + 16 * chunk + at, zeros, l.policy);
         }
       }
     }
   }
 
-  // A byte at a time, for caches whose rows do not start on multiples of 16 bytes.
-  __device__ __forceinline__ void copy_unaligned(uint8_t* stage, KeyRows rows) const {
-    const int lane = threadIdx.x % 32;
+  // A byte at a time, for caches whose rows are not made of aligned chunks.
+  __device__ __forceinline__ void copy_unaligned(uint8_t* stage, int keys, KeyRows rows) const {
+    const int row = lane % C::kKeys;
 #pragma unroll 1
-    for (int half = lane / C::kKeys; half < 2; half += 32 / C::kKeys) {
-      const char* from = half ? rows.v : rows.k;
-      const int bytes = !from ? 0 : half ? v_bytes() : k_bytes();
+    for (int values = lane / C::kKeys; values < 2; values += 32 / C::kKeys) {
+      const char* from = values ? rows.v : rows.k;
+      const int count = row < keys ? bytes(values) : 0;
 #pragma unroll 1
       for (int at = 0; at < C::kRowBytes; ++at) {
-        stage[half * C::kStageBytes / 2 + C::offset(lane % C::kKeys, at / 16) + at % 16] = at < bytes ? from[at] : 0;
+        stage[values * C::kStageBytes / 2 + C::offset(row, at / 16) + at % 16] = at < count ? from[at] : 0;
       }
     }
   }

@@ -24,11 +24,15 @@ struct QueryRow {
   __device__ const char* in_q(const Params& p, const Segment& s) const {
     return p.q.at(s.index, s.request.q_first + token, head);
   }
+
+  __device__ Destination destination(const Params& p, const Segment& s, const Assignment& tile) const {
+    return exists ? Destination::of(p, s.index, s.request.q_first + token, tile.kv_head, head) : Destination{};
+  }
 };
 
 // Where a tile's fp32 output lies in the stage that it is spilled to. The permutation avoids bank conflicts.
 template <class C>
-__device__ __forceinline__ int spill_index(int row, int column) {
+__device__ __forceinline__ int spill_index(unsigned row, unsigned column) {
   static_assert(C::kRows * C::kDim * sizeof(float) <= C::kStageBytes);
   return row * C::kDim + (column ^ (row / 2 % 4 * 8));
 }
@@ -38,8 +42,13 @@ class Accumulator {
   static constexpr int kOctets = C::kRows / 8, kSlices = C::kDim / 16, kGroups = C::kKeys / 16;
   // The reference follows the maximum only in jumps, which keeps weights under 2^8 and rescaling rare.
   static constexpr float kSlack = 8;
+  // FP8 keys reach a lane four in a row, so its query columns follow suit.
+  static constexpr int kLaneColumns = C::kFp8 ? 4 : 2;
 
   const int lane = threadIdx.x % 32, g = lane / 4, c = lane % 4;
+  const uint16_t* q_rows[kOctets];
+  int q_columns[kOctets];
+  float k_scale;
   uint2 q[kOctets][kSlices];
   float out[kOctets][kSlices][4] = {};
   // For rows 8 * octet + 2c and the next. `weight` counts only this lane's keys.
@@ -47,34 +56,46 @@ class Accumulator {
   KeyRange visible[kOctets][2];
 
  public:
-  // Starts the loads of q, and does not wait for them.
+  // Reads nothing, so it can run ahead of the dependency wait.
   __device__ __forceinline__ Accumulator(const Params& p, const Segment& s, const Assignment& tile) {
-    const float head_factor = tile.exists ? score_factor(p, tile.kv_head) : 0;
 #pragma unroll
     for (int n = 0; n < kOctets; ++n) {
       const QueryRow row = QueryRow::of(p, s, tile, 8 * n + g);
-      // FP8 keys reach a lane four in a row, so its query columns follow suit.
-      const auto* from = reinterpret_cast<const uint16_t*>(row.in_q(p, s)) + (C::kFp8 ? 4 : 2) * c;
-      const int columns = row.exists ? p.head_dim - (C::kFp8 ? 4 : 2) * c : 0;
-      const auto load_all = [&](auto load_pair) {
-#pragma unroll
-        for (int i = 0; i < kSlices; ++i) {
-          const int first = 16 * i, second = first + (C::kFp8 ? 2 : 8);
-          q[n][i] = {first < columns ? load_pair(from + first) : 0, second < columns ? load_pair(from + second) : 0};
-        }
-      };
-      if (p.q_aligned) {
-        load_all([](const uint16_t* at) { return *reinterpret_cast<const uint32_t*>(at); });
-      } else {
-        load_all([](const uint16_t* at) { return at[0] | uint32_t{at[1]} << 16; });
-      }
+      q_rows[n] = reinterpret_cast<const uint16_t*>(row.in_q(p, s)) + kLaneColumns * c;
+      q_columns[n] = row.exists ? p.head_dim - kLaneColumns * c : 0;
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         reference[n][j] = kNoScore;
-        factor[n][j] = head_factor;
         visible[n][j] = visible_keys(p, s.request, QueryRow::of(p, s, tile, 8 * n + 2 * c + j).token);
       }
     }
+  }
+
+  // Starts the loads, and does not wait for them.
+  __device__ __forceinline__ void load_queries(const Params& p, const Assignment& tile) {
+    const auto load_all = [&](auto load_pair) {
+#pragma unroll
+      for (int n = 0; n < kOctets; ++n) {
+#pragma unroll
+        for (int i = 0; i < kSlices; ++i) {
+          const int first = 16 * i, second = first + (C::kFp8 ? 2 : 8);
+          q[n][i] = {first < q_columns[n] ? load_pair(q_rows[n] + first) : 0,
+                     second < q_columns[n] ? load_pair(q_rows[n] + second) : 0};
+        }
+      }
+    };
+    if (p.q_aligned) {
+      load_all([](const uint16_t* at) { return *reinterpret_cast<const uint32_t*>(at); });
+    } else {
+      load_all([](const uint16_t* at) { return at[0] | uint32_t{at[1]} << 16; });
+    }
+    k_scale = tile.exists ? p.k_scale[tile.kv_head] : 0;
+  }
+
+  __device__ __forceinline__ void begin(const Params& p) {
+#pragma unroll
+    for (int i = 0; i < 2 * kOctets; ++i) factor[i / 2][i % 2] = score_factor(p, k_scale);
+    if (C::kFp8 && p.dtype == DType::bf16) narrow_queries();
   }
 
   // FP8 widens to fp16 in one instruction, so bf16 queries go to fp16 too. A power of two brings each
@@ -117,12 +138,16 @@ class Accumulator {
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         const int row = 8 * n + 2 * c + j;
+        // The permutation touches only the low five bits of a column.
+        const auto at = [&](int slice, int column) -> float& {
+          return sums[spill_index<C>(row, slice % 2 * 16 + column) + slice / 2 * 32];
+        };
         const float total = cuda::lanes_sum(weight[n][j], 4, 32);
         if (g == 0) statistics[row] = {reference[n][j], total};
 #pragma unroll
         for (int i = 0; i < kSlices; ++i) {
-          sums[spill_index<C>(row, 16 * i + (C::kFp8 ? 2 * g : g))] = out[n][i][j];
-          sums[spill_index<C>(row, 16 * i + (C::kFp8 ? 2 * g + 1 : g + 8))] = out[n][i][2 + j];
+          at(i, C::kFp8 ? 2 * g : g) = out[n][i][j];
+          at(i, C::kFp8 ? 2 * g + 1 : g + 8) = out[n][i][2 + j];
         }
       }
     }
