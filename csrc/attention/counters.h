@@ -6,8 +6,8 @@
 namespace fi::attention {
 
 constexpr int kMaxBlocks = 192;
-// An item is four columns of one row of a partial result, with the row's two softmax statistics.
-constexpr int kMaxItems = 2048, kWordsPerItem = 6;
+// An item is a few columns of one row of a partial result, with the row's softmax statistics.
+constexpr int kMaxItems = 4096, kWordsPerItem = 6;
 
 struct Counters {
   // Each word that is counted on has a 32-byte sector to itself.

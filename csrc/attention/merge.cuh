@@ -13,24 +13,66 @@
 
 namespace fi::attention {
 
+// One item. No word of a posted one is zero.
 struct Mail {
   uint4 sum;
   uint2 statistics;
-
-  static __device__ Mail of(const Partial& x) {
-    const auto word = [](float value) { return value == 0 ? 0x80000000 : __float_as_uint(value); };
-    return {{word(x.sum.x), word(x.sum.y), word(x.sum.z), word(x.sum.w)}, {word(x.reference), word(x.weight)}};
-  }
 
   __device__ bool arrived() const {
     return __vimin3_u32(__vimin3_u32(sum.x, sum.y, sum.z), sum.w, min(statistics.x, statistics.y)) != 0;
   }
 
-  __device__ Partial open() const {
-    return {__uint_as_float(statistics.x),
-            __uint_as_float(statistics.y),
-            {__uint_as_float(sum.x), __uint_as_float(sum.y), __uint_as_float(sum.z), __uint_as_float(sum.w)}};
+  // Stands in for a sharer that does not exist.
+  static __device__ Mail nothing(int columns) {
+    return {{word(0), word(0), word(0), word(0)}, {word(columns == 4 ? kNoScore : -INFINITY), word(0)}};
   }
+
+  // Four columns go as they are.
+  static __device__ Mail of(const Partial<4>& x) {
+    return {{word(x.sum[0]), word(x.sum[1]), word(x.sum[2]), word(x.sum[3])}, {word(x.reference), word(x.weight)}};
+  }
+
+  __device__ void open(Partial<4>& x) const {
+    x = {__uint_as_float(statistics.x),
+         __uint_as_float(statistics.y),
+         {__uint_as_float(sum.x), __uint_as_float(sum.y), __uint_as_float(sum.z), __uint_as_float(sum.w)}};
+  }
+
+  // Eight go as 16-bit multiples of a step, which errs by 2^-16 of the largest: far less than the output's
+  // own rounding. The weight is folded into the reference.
+  static __device__ Mail of(const Partial<8>& x) {
+    float largest = 0x1p-100f;
+#pragma unroll
+    for (float value : x.sum) asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(value)));
+    const float inverse_step = __fdividef(32767, largest);
+    const auto pair = [&](int i) {
+      return __byte_perm(__float_as_uint(fmaf(x.sum[i], inverse_step, kOffset)),
+                         __float_as_uint(fmaf(x.sum[i + 1], inverse_step, kOffset)), 0x5410);
+    };
+    const bool empty = x.weight == 0;
+    const float step = empty ? 0 * largest : __fdividef(largest, x.weight) * (1.f / 32767);
+    // A NaN, or an infinity, is in the step and may have left anything in the pairs.
+    return {{max(pair(0), 1u), max(pair(2), 1u), max(pair(4), 1u), max(pair(6), 1u)},
+            {word(empty ? -INFINITY : x.reference + __log2f(x.weight)), word(step)}};
+  }
+
+  __device__ void open(Partial<8>& x) const {
+    const float step = __uint_as_float(statistics.y), total = __uint_as_float(statistics.x);
+    const bool empty = total == -INFINITY;
+    x.reference = empty ? kNoScore : total;
+    x.weight = !empty;
+    const uint32_t pairs[] = {sum.x, sum.y, sum.z, sum.w};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      x.sum[i] = (__uint_as_float(__byte_perm(pairs[i / 2], 0x4b00, i % 2 ? 0x5432 : 0x5410)) - kOffset) * step;
+    }
+  }
+
+ private:
+  // Added to a float, this leaves its nearest integer, plus 2^15, in the low 16 bits.
+  static constexpr float kOffset = 0x1p23f + 0x1p15f;
+
+  static __device__ uint32_t word(float value) { return value == 0 ? 0x80000000 : __float_as_uint(value); }
 };
 
 // The place of one item.
@@ -51,15 +93,18 @@ struct Mailbox {
 };
 
 // Gathers one item from the mailboxes of a unit's sharers, with `lanes` neighbouring threads.
+template <int kColumns>
 class Collector {
+  using Sum = Partial<kColumns>;
+
  public:
   static constexpr int kBatch = 4;  // Mailboxes that a thread reads at once.
 
   static __device__ int lanes_log2(const Sharers& sharers) { return lesser(32 - __clz((sharers.count - 1) / kBatch), 5); }
 
   // For the whole warp. Each of an item's lanes gets the total. Threads without an item pass no sharers.
-  static __device__ __forceinline__ Partial total(const Counters& counters, Sharers sharers, int item, int lanes) {
-    Partial all;
+  static __device__ __forceinline__ Sum total(const Counters& counters, Sharers sharers, int item, int lanes) {
+    Sum all;
 #pragma unroll 1
     for (int rank = threadIdx.x & (lanes - 1); rank < sharers.count; rank += kBatch * lanes) {
       add_batch(counters, sharers, item, rank, lanes, all);
@@ -72,7 +117,9 @@ class Collector {
 #pragma unroll
     for (int bit = 1; bit < 32 && bit < lanes; bit *= 2) {
       const auto add = [&](float& x) { x += __shfl_xor_sync(cuda::kAllLanes, x, bit); };
-      add(all.weight), add(all.sum.x), add(all.sum.y), add(all.sum.z), add(all.sum.w);
+      add(all.weight);
+#pragma unroll
+      for (float& x : all.sum) add(x);
     }
     return all;
   }
@@ -84,16 +131,17 @@ class Collector {
   static constexpr int kEagerPolls = 8;
 
   static __device__ __forceinline__ void add_batch(const Counters& counters, Sharers sharers, int item, int first_rank,
-                                                   int stride, Partial& all) {
+                                                   int stride, Sum& all) {
     Mailbox boxes[kBatch];
     Mail mail[kBatch];
     bool exists[kBatch], missing[kBatch];
+    const Mail nothing = Mail::nothing(kColumns);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int rank = first_rank + i * stride;
       boxes[i] = Mailbox::of(counters, sharers.first + rank, rank == 0 ? kFirstPart : kLaterPart, item);
       missing[i] = exists[i] = rank < sharers.count;
-      mail[i] = Mail::of(Partial{});
+      mail[i] = nothing;
     }
     int polls = kMaxPolls;
     bool waiting;
@@ -108,105 +156,32 @@ class Collector {
       for (int i = 0; i < kBatch; ++i) waiting |= missing[i] = !mail[i].arrived();
       if (waiting && polls < kMaxPolls - kEagerPolls) __nanosleep(300);
     } while (waiting && --polls);
-    Partial parts[kBatch + 1] = {all};
+    Sum parts[kBatch + 1] = {all};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      parts[i + 1] = mail[i].open();
+      mail[i].open(parts[i + 1]);
       if (exists[i]) boxes[i].write({});
     }
-    all = Partial::total(parts);
+    all = Sum::total(parts);
     if (waiting) all.weight = NAN;
   }
 };
 
-// A block's slice of a unit of `items`. Item i is in the row `destination(i / kItemsPerRow)`.
+// The slice of a unit's `items` that sharer `rank` merges. Row i of the unit goes to `destination(i)`.
 // `thread` numbers the block's threads, in whole warps.
-template <int kThreads, int kItemsPerRow, class Destinations>
-__device__ __forceinline__ void merge_slice(const Params& p, const Counters& counters, Sharers sharers, int block,
+template <int kThreads, class Items, class Destinations>
+__device__ __forceinline__ void merge_slice(const Params& p, const Counters& counters, Sharers sharers, int rank,
                                             int items, int thread, Destinations destination) {
-  const int slice = ceil_div<unsigned>(items, sharers.count), lanes_log2 = Collector::lanes_log2(sharers);
-  const int first = (block - sharers.first) * slice, end = lesser(first + slice, items);
+  using Gather = Collector<Items::kColumns>;
+  const int slice = ceil_div<unsigned>(items, sharers.count), lanes_log2 = Gather::lanes_log2(sharers);
+  const int first = rank * slice, end = lesser(first + slice, items);
 #pragma unroll 1
   for (int base = first; base + ((thread & ~31) >> lanes_log2) < end; base += kThreads >> lanes_log2) {
-    const unsigned item = base + (thread >> lanes_log2), column = item % kItemsPerRow * 4;
-    const Destination row = item < end ? destination(item / kItemsPerRow) : Destination{};
-    const bool wanted = row.wants(p, column);
-    const Partial all = Collector::total(counters, wanted ? sharers : Sharers{}, item, 1 << lanes_log2);
-    if (wanted && (thread & ((1 << lanes_log2) - 1)) == 0) row.write(p, column, all);
+    const unsigned item = base + (thread >> lanes_log2);
+    const Destination row = item < end ? destination(item / Items::kPerRow) : Destination{};
+    const auto all = Gather::total(counters, row.out ? sharers : Sharers{}, item, 1 << lanes_log2);
+    if (row.out && (thread & ((1 << lanes_log2) - 1)) == 0) row.write<Items>(p, item % Items::kPerRow, all);
   }
 }
-
-// Makes waiting for mail safe when the grid is not all resident, as beside another stream's kernel.
-//
-// Blocks post before they wait, so a block may wait once all have started. The last to start tells the
-// others, each through a two-party counter that wraps back to zero. A block that tires of waiting for
-// that word counts first and leaves, which frees its place, and the last starter takes over its duties.
-// The struct is in shared memory.
-class RollCall {
- public:
-  // For one thread, before a barrier.
-  __device__ void init() {
-    answered.init(2);
-    any_adopted = false;
-  }
-
-  // For one warp. Nothing looks at the ticket before `announce`, so the warp need not stall here.
-  __device__ uint32_t check_in(const Counters& counters) const {
-    return threadIdx.x % 32 == 0 ? atomicInc(counters.started(), gridDim.x - 1) : ~0u;
-  }
-
-  // For the same warp.
-  __device__ __forceinline__ void announce(const Counters& counters, uint32_t ticket) {
-    const int lane = threadIdx.x % 32;
-    if (__any_sync(cuda::kAllLanes, ticket == gridDim.x - 1)) {
-      uint32_t left[kMaxBlocks / 32], mine = 0;
-#pragma unroll
-      for (int i = 0; i < kMaxBlocks / 32; ++i) {
-        left[i] = 32 * i + lane < gridDim.x ? atomicInc(counters.handshake(32 * i + lane), 1) : 0;
-      }
-#pragma unroll
-      for (int i = 0; i < kMaxBlocks / 32; ++i) mine |= left[i] << i;
-      adopted[lane] = mine;
-      if (__any_sync(cuda::kAllLanes, mine) && lane == 0) any_adopted = true;
-      __syncwarp();
-    }
-    if (lane == 0) answered.arrive();
-  }
-
-  // For one thread of another warp.
-  __device__ __forceinline__ void listen(const Counters& counters) {
-    constexpr int kPatience = 128;  // Polls: some 40 us.
-    uint32_t* handshake = counters.handshake(blockIdx.x);
-    bool told = false;
-#pragma unroll 1
-    for (int poll = 0; !told && poll < kPatience; ++poll) told = cuda::load_relaxed(handshake);
-    if (told) {
-      atomicInc(handshake, 1);
-    } else {
-      told = atomicInc(handshake, 1);
-    }
-    all_started = told;
-    answered.arrive();
-  }
-
-  __device__ bool may_wait() {
-    answered.wait(0);
-    return all_started;
-  }
-
-  // After `may_wait`: the first adopted block from `block` on, or -1.
-  __device__ int next_adopted(int block) const {
-#pragma unroll 1
-    for (; any_adopted && block < gridDim.x; ++block) {
-      if (adopted[block % 32] >> block / 32 & 1) return block;
-    }
-    return -1;
-  }
-
- private:
-  cuda::Barrier answered;
-  uint8_t adopted[32];  // Bit i of entry j stands for block 32 i + j.
-  bool any_adopted, all_started;
-};
 
 }  // namespace fi::attention

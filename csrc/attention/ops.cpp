@@ -137,11 +137,12 @@ void run(const Call& call, const Params& p, const Arg& counters) {
     check_data(call, p);
     attend_cpu(p);
   } else if constexpr (kWithCuda) {
-    const Gpu gpu = call.gpu();
-    if (counters) return attend_cuda(p, reinterpret_cast<uint32_t*>(counters.data), gpu);
-    const int64_t count = counters_used_cuda(p, gpu.index);
-    const Tensor own = call.zeros({&count, 1}, DType::i32);
-    attend_cuda(p, static_cast<uint32_t*>(own.mutable_data_ptr()), gpu);
+    MaybeTensor own;
+    const auto provide = [&](int64_t count) {
+      if (!counters) own = call.zeros({&count, 1}, DType::i32);
+      return static_cast<uint32_t*>(counters ? counters.data : own->mutable_data_ptr());
+    };
+    attend_cuda(p, std::ref(provide), call.gpu());
   }
 }
 
@@ -181,7 +182,7 @@ Tensor attend(const char* op, const Paged& in, const Packing* packing, const Opt
   p.out = query_view(out, q.dim() - 1, packing);
   p.lse = query_view(lse, q.dim() - 1, packing);
   p.q_aligned = q.aligned(4);
-  p.out_aligned = out.aligned(8);
+  p.out_aligned = out.aligned(4);
   if (q.numel() > 0) run(call, p, counters);
   return result;
 }

@@ -1,11 +1,15 @@
 // What an attention kernel is told, and the one definition of which keys a query sees.
 #pragma once
 
+#include <functional>
+
 #include "core/views.h"
 
 namespace fi::attention {
 
 constexpr int kMaxHeadDim = 256;
+// MLA has one KV head, whose first `value_dim` columns are also the value.
+constexpr int kMaxLatentDim = 576, kMaxLatentValueDim = 512, kMaxLatentHeads = 128;
 // Key positions, and sums of two of them, fit an int.
 constexpr int kMaxKeys = 1 << 29;
 
@@ -41,8 +45,9 @@ struct Params {
   float scale, softcap;
   int window_left;  // kMaxKeys for no window.
   bool causal;
+  bool latent;  // MLA: `v` is `k`, and there is no window, soft cap or `kv_starts`.
   DType dtype, cache_dtype;
-  bool q_aligned, out_aligned, cache_aligned;  // To 4, 8 and 16 bytes.
+  bool q_aligned, out_aligned, cache_aligned;  // To 4, 4 and 16 bytes.
 
   FI_HD bool packed() const { return cu_seqlens_q.data != nullptr; }
   // Rows of q before the first packed request and after the last count as two more requests, with no keys.
@@ -121,8 +126,7 @@ void attend_cpu(const Params& p);
 
 // Enough for any call on that GPU.
 WorkspaceSize workspace_size_cuda(int device);
-// How many of the counters this call uses.
-int64_t counters_used_cuda(const Params& p, int device);
-void attend_cuda(const Params& p, uint32_t* counters, Gpu gpu);
+// `counters(count)` gives at least that many.
+void attend_cuda(const Params& p, const std::function<uint32_t*(int64_t)>& counters, Gpu gpu);
 
 }  // namespace fi::attention

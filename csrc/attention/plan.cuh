@@ -7,12 +7,12 @@
 namespace fi::attention {
 
 // In shared memory.
-template <int kThreads>
+template <int kThreads, int kKept>
 struct Plan {
   Run run;
   Segment first;
   int64_t warp_costs[kThreads / 32];
-  Request requests[kThreads];  // If the batch has no more than this.
+  Request requests[kKept];  // If the batch has no more than this.
 
   // Returns what this thread read of its first request. Ends with a barrier.
   __device__ __forceinline__ RawRequest make(const Params& p, const Tiling& t, const Divisor& blocks, int block) {
@@ -24,14 +24,15 @@ struct Plan {
 #pragma unroll 1
     for (int i = end - 1; i >= begin; --i) {
       raw = RawRequest::load(p, i);
-      requests[threadIdx.x] = request = raw.checked(p, i);
+      request = raw.checked(p, i);
+      if (kKept == kThreads || threadIdx.x < kKept) requests[threadIdx.x] = request;
       cost += own_cost = t.cost(p, request);
     }
     const int warp = threadIdx.x / 32;
     const bool warp_has_requests = 32 * warp * strip < p.requests();
     int64_t position = warp_has_requests ? cuda::lanes_scan(cost) : 0;
     if (threadIdx.x % 32 == 31) warp_costs[warp] = position;
-    __syncthreads();
+    cuda::sync_block();
 
     if (begin < end) {
       int64_t length = 0;
@@ -56,7 +57,7 @@ struct Plan {
         first = mine.first(t, request, index, position);
       }
     }
-    __syncthreads();
+    cuda::sync_block();
     return raw;
   }
 
@@ -64,7 +65,7 @@ struct Plan {
     struct {
       const Params& p;
       const Request* kept;
-      __device__ Request operator[](int i) const { return p.requests() <= kThreads ? kept[i] : read_request(p, i); }
+      __device__ Request operator[](int i) const { return p.requests() <= kKept ? kept[i] : read_request(p, i); }
     } source{p, requests};
     return run.advance(p, t, source, s);
   }

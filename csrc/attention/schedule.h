@@ -56,6 +56,18 @@ struct Segment {
   FI_HD bool empty() const { return first_step >= end_step; }
 };
 
+// One of a unit's tiles.
+struct Tile {
+  int kv_head, first_row;
+  bool exists;  // A request's last unit may have tiles to spare.
+
+  static FI_HD Tile of(const Params& p, const Tiling& t, const Segment& s, int slot) {
+    const unsigned tile = (s.unit << t.tiles_log2) + slot, per_head = t.tiles_per_head(p, s.request);
+    const int kv_head = per_head > 1 ? tile / per_head : tile;
+    return {kv_head, int(tile - kv_head * per_head) << t.rows_log2, kv_head < p.kv_heads};
+  }
+};
+
 // The blocks that hold a part of a unit, in the order of their keys.
 struct Sharers {
   int first, count;

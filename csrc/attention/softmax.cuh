@@ -1,7 +1,7 @@
 // Softmax in base 2: scores, partial results, and the last step that turns them into an output.
 #pragma once
 
-#include "attention/params.h"
+#include "attention/schedule.h"
 #include "cuda/numeric.cuh"
 
 namespace fi::attention {
@@ -18,14 +18,18 @@ __device__ __forceinline__ float capped(const Params& p, float scaled) {
   return p.softcap * cuda::kLog2E * cuda::tanh_fast(scaled);
 }
 
-// Four columns of a row's output over some of its keys. Weights are 2^(score - reference).
+// Some columns of a row's output over some of its keys. Weights are 2^(score - reference).
+template <int kColumns>
 struct Partial {
   float reference = kNoScore, weight = 0;
-  float4 sum = {};
+  float sum[kColumns] = {};
 
   __device__ void rebase(float higher) {
     const float factor = cuda::exp2_fast(reference - higher);
-    *this = {higher, weight * factor, {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor}};
+    reference = higher;
+    weight *= factor;
+#pragma unroll
+    for (float& x : sum) x *= factor;
   }
 
   template <int kCount>
@@ -37,13 +41,30 @@ struct Partial {
     all.rebase(highest);
 #pragma unroll
     for (int i = 1; i < kCount; ++i) {
-      const Partial& x = parts[i];
-      const float factor = cuda::exp2_fast(x.reference - highest);
-      all.weight += x.weight * factor;
-      all.sum = {all.sum.x + x.sum.x * factor, all.sum.y + x.sum.y * factor, all.sum.z + x.sum.z * factor,
-                 all.sum.w + x.sum.w * factor};
+      const float factor = cuda::exp2_fast(parts[i].reference - highest);
+      all.weight += parts[i].weight * factor;
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j) all.sum[j] += parts[i].sum[j] * factor;
     }
     return all;
+  }
+};
+
+// The reference follows the maximum only in jumps, which keeps weights under 2^8 and rescaling rare.
+constexpr float kSlack = 8;
+
+// A row of a tile, as a token of its request and a query head.
+struct QueryRow {
+  int token, kv_head, head;
+  bool exists;
+
+  static __device__ QueryRow of(const Params& p, const Segment& s, const Tile& tile, int row) {
+    const int index = tile.first_row + row, token = p.group.quotient(index);
+    return {token, tile.kv_head, index + (tile.kv_head - token) * p.group.value, tile.exists && token < s.request.q_len};
+  }
+
+  __device__ const char* in_q(const Params& p, const Segment& s) const {
+    return p.q.at(s.index, s.request.q_first + token, head);
   }
 };
 
@@ -53,26 +74,41 @@ struct Destination {
   float* lse;
   float sink, v_scale;
 
-  static __device__ Destination of(const Params& p, int request, int token, int kv_head, int head) {
-    return {p.out.at(request, token, head), p.lse.data ? reinterpret_cast<float*>(p.lse.at(request, token, head)) : nullptr,
-            p.sinks.data ? cuda::load_float(p.sinks, head) * cuda::kLog2E : -INFINITY, p.v_scale[kv_head]};
+  static __device__ Destination of(const Params& p, const Segment& s, const QueryRow& row) {
+    if (!row.exists) return {};
+    const int token = s.request.q_first + row.token;
+    return {p.out.at(s.index, token, row.head),
+            p.lse.data ? reinterpret_cast<float*>(p.lse.at(s.index, token, row.head)) : nullptr,
+            p.sinks.data ? cuda::load_float(p.sinks, row.head) * cuda::kLog2E : -INFINITY, p.v_scale[row.kv_head]};
   }
 
-  __device__ bool wants(const Params& p, int column) const { return out && column < p.value_dim; }
+  // What takes the row's sums to its output. Also writes its `lse` if `writes_lse`.
+  __device__ __forceinline__ float conclude(float reference, float weight, bool writes_lse) const {
+    const float top = fmaxf(reference, sink), factor = cuda::exp2_fast(reference - top);
+    weight = weight * factor + cuda::exp2_fast(sink - top);
+    if (lse && writes_lse) *lse = (top + __log2f(weight)) * cuda::kLn2;
+    return weight == 0 ? 0 : __fdividef(factor, weight) * v_scale;
+  }
 
-  __device__ void write(const Params& p, int column, const Partial& all) const {
-    const float top = fmaxf(all.reference, sink), factor = cuda::exp2_fast(all.reference - top);
-    const float weight = all.weight * factor + cuda::exp2_fast(sink - top);
-    const float scale = weight == 0 ? 0 : __fdividef(factor, weight) * v_scale;
-    const uint2 words = {cuda::pack(p.dtype, all.sum.x * scale, all.sum.y * scale),
-                         cuda::pack(p.dtype, all.sum.z * scale, all.sum.w * scale)};
+  __device__ __forceinline__ void write_pair(const Params& p, int column, float first, float second) const {
+    const uint32_t word = cuda::pack(p.dtype, first, second);
     uint16_t* to = reinterpret_cast<uint16_t*>(out) + column;
+    if (column >= p.value_dim) return;
     if (p.out_aligned) {
-      *reinterpret_cast<uint2*>(to) = words;
+      *reinterpret_cast<uint32_t*>(to) = word;
     } else {
-      to[0] = words.x, to[1] = words.x >> 16, to[2] = words.y, to[3] = words.y >> 16;
+      to[0] = word, to[1] = word >> 16;
     }
-    if (lse && column == 0) *lse = (top + __log2f(weight)) * cuda::kLn2;
+  }
+
+  // `Items::column(item, pair)` says where each pair of an item's columns lies.
+  template <class Items, int kColumns>
+  __device__ __forceinline__ void write(const Params& p, int item, const Partial<kColumns>& all) const {
+    const float scale = conclude(all.reference, all.weight, item == 0);
+#pragma unroll
+    for (int i = 0; i < kColumns; i += 2) {
+      write_pair(p, Items::column(item, i / 2), all.sum[i] * scale, all.sum[i + 1] * scale);
+    }
   }
 };
 

@@ -1,3 +1,3 @@
 #include "attention/decode/kernel.cuh"
 
-template void fi::attention::decode::launch<fi::DType::bf16>(const Params&, const Launch&, Gpu);
+template void fi::attention::decode::launch<fi::DType::bf16>(const Params&, const Streaming&, Gpu);

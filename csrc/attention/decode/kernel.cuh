@@ -1,159 +1,94 @@
 // The decode kernel: a persistent block plans its run, streams it through four pipes, and merges.
 #pragma once
 
-#include "attention/decode/loader.cuh"
 #include "attention/decode/math.cuh"
-#include "attention/merge.cuh"
-#include "attention/plan.cuh"
-#include "cuda/launch.h"
 
 namespace fi::attention::decode {
 
 template <class C>
-struct Control {
-  Plan<kThreads> plan;
-  Ring rings[kPipes];
-  RollCall roll_call;
-  // A unit's rows are numbered with its tiles innermost, so that those that exist come first.
-  Destination rows[C::kRows * kPipes];
-  float2 statistics[kPipes][C::kRows];
+struct Copier {
+  static constexpr int kKeys = C::kKeys;
+  using Half = typename C::Half;
+
+  const Params& p;
+  const char *k, *v;
+
+  __device__ Copier(const Params& p, const Tile& tile) : p(p), k(p.k.at(0, 0, tile.kv_head)), v(p.v.at(0, 0, tile.kv_head)) {}
+
+  template <class Visit>
+  __device__ __forceinline__ void each_half(const Place& place, Visit visit) const {
+    visit(0, place.row(p, p.k, k), p.head_dim * size_of(C::kCache));
+    visit(Half::kBytes, place.row(p, p.v, v), p.value_dim * size_of(C::kCache));
+  }
+  __device__ __forceinline__ void prefetch(const Place& place, int keys) const {
+    each_half(place, [&](int, const char* row, int bytes) { Half::prefetch(row, keys, bytes); });
+  }
+  __device__ __forceinline__ void copy(uint32_t stage, const Place& place, int keys, cuda::CachePolicy policy) const {
+    each_half(place, [&](int at, const char* row, int bytes) { Half::copy(stage + at, row, keys, bytes, policy); });
+  }
+  __device__ __forceinline__ void copy_unaligned(uint8_t* stage, const Place& place, int keys) const {
+    each_half(place, [&](int at, const char* row, int bytes) { Half::copy_unaligned(stage + at, row, keys, bytes); });
+  }
 };
 
-// A short request is all latency, and a lone warp retires about 500 instructions in a microsecond. So the
-// first plan is a guess, made while the previous kernel may still be writing the lengths, and each warp
-// works out its addresses from it before it waits. In the rare case that the guess was wrong, all start over.
 template <class C>
-class Block {
+class Block : StreamingBlock<kThreads, typename C::Items> {
+  using Items = typename C::Items;
+  using Base = StreamingBlock<kThreads, Items>;
+  using Base::guessing, Base::l, Base::lane, Base::p, Base::t, Base::warp;
+
  public:
-  __device__ Block(const Params& p, const Launch& l, Control<C>& control, uint8_t* stages)
-      : p(p), l(l), t(l.tiling), control(control), plan(control.plan), stages(stages) {}
+  struct Shared : Base::Shared {
+    Ring rings[kPipes];
+    Destination rows[C::kRows * kPipes];
+    float2 statistics[kPipes][C::kRows];
+  };
+
+  __device__ Block(const Params& p, const Streaming& l, Shared& shared, uint8_t* stages)
+      : Base(p, l, shared), shared(shared), stages(stages) {}
 
   __device__ __forceinline__ void operator()() {
-    if (warp == 2 * kPipes - 1) {
+    if (warp == 2 * kPipes - 2) {
       static_assert(kPipes * kMaxStages == 32);
-      control.rings[lane / kMaxStages].full[lane % kMaxStages].init(32);
-      control.rings[lane / kMaxStages].empty[lane % kMaxStages].init(1);
-      if (lane == 0) control.roll_call.init();
+      shared.rings[lane / kMaxStages].full[lane % kMaxStages].init(32);
+      shared.rings[lane / kMaxStages].empty[lane % kMaxStages].init(1);
     }
-    int block = blockIdx.x;
-    bool adopting = false;
-#pragma unroll 1
-    for (guessing = true;; guessing = false) {
-      seen = plan.make(p, t, l.blocks, block);
-      Segment s = plan.first;
-      if (adopting) {
-        while (plan.advance(p, t, s)) continue;
-      } else if (!(warp < kPipes ? compute(s) : load(s))) {
-        continue;
-      }
-      if (!control.roll_call.may_wait()) return;
-      merge(s, block);
-      block = control.roll_call.next_adopted(adopting ? block + 1 : 0);
-      if (block < 0) return;
-      adopting = true;
-      __syncthreads();
-    }
+    // The loaders are done first and have their addresses ready when the mail comes, so they merge first.
+    this->run(32 * kPipes, [&](Segment& s) {
+      if (warp < kPipes) return compute(s);
+      return this->template load<Copier<C>>(s, shared.rings[pipe], slot, key_offset, stage(pipe, 0), kPipes * C::kStageBytes);
+    });
   }
 
  private:
-  const Params& p;
-  const Launch& l;
-  const Tiling& t;
-  Control<C>& control;
-  Plan<kThreads>& plan;
+  Shared& shared;
   uint8_t* const stages;
-  const int warp = cuda::warp_index(), pipe = warp & (kPipes - 1), lane = threadIdx.x % 32;
-  bool guessing;
-  RawRequest seen;
+  // A pipe takes one of the unit's tiles, and a share of each step's keys.
+  const int pipe = warp & (kPipes - 1), slot = pipe & ((1 << t.tiles_log2) - 1), key_offset = (pipe >> t.tiles_log2) * C::kKeys;
 
   __device__ uint8_t* stage(int owner, int index) const { return stages + (index * kPipes + owner) * C::kStageBytes; }
 
-  // The items of a segment's unit.
-  __device__ int items(const Segment& s) const {
-    return lesser(s.request.q_len * p.group.value, C::kRows) * C::kItemsPerRow << t.tiles_log2;
-  }
-
-  // Each role goes from the run's first segment to its last, or returns false if the guess was wrong.
-  __device__ __forceinline__ bool load(Segment& s) {
-    Ring& ring = control.rings[pipe];
-    cuda::RingPosition at;
-    const int stride = 1 << t.keys_log2, lookup_stride = l.lookup_steps * stride;
-    do {
-      const Assignment tile = Assignment::of(p, t, s, pipe, C::kKeys);
-      const Loader<C> loader(p, l, s, tile);
-      int key = tile.first_key(t, s, s.first_step);
-      const int end = tile.first_key(t, s, s.end_step);
-      const int release_key = tile.first_key(t, s, clamp<int64_t>(plan.run.end - s.position - l.release_steps, 0, s.end_step));
-      PageIds ids = loader.look_up(key);
-      prefetch_queries(s, tile);
-      if (guessing) {
-        // A short run is bound by latency, which the prefetches of the launch after it only add to.
-        const int steps = plan.run.end - plan.run.begin > 3 * l.prefetch_steps ? l.prefetch_steps : l.prefetch_steps / 2;
-#pragma unroll 1
-        for (int ahead = key; ahead < lesser(end, key + steps * stride); ahead += stride) {
-          loader.prefetch(ahead, loader.locate(ahead, ids));
-        }
-        cuda::wait_for_inputs();
-        if (release_key <= key) cuda::release_next_kernel();
-        ids = loader.look_up(key);
-        if (!plan.holds(p, seen)) return false;
-        guessing = false;
-      }
-#pragma unroll 1
-      while (key < end) {
-        const int lookup_end = lesser(key + lookup_stride, end);
-        const PageIds next = lookup_end < end ? loader.look_up(lookup_end) : ids;
-#pragma unroll 1
-        for (; key < lookup_end; key += stride) {
-          const KeyRows rows = loader.locate(key, ids);
-          ring.empty[at.stage].wait(at.parity ^ 1);
-          loader.fill(stage(pipe, at.stage), ring.full[at.stage], key, rows);
-          at.advance(l.stages);
-          if (key >= release_key) cuda::release_next_kernel();
-        }
-        ids = next;
-      }
-    } while (plan.advance(p, t, s));
-    cuda::release_next_kernel();
-    if (pipe == 0 && lane == 0) control.roll_call.listen(l.counters);
-    __syncwarp();
-    return true;
-  }
-
-  __device__ __forceinline__ void prefetch_queries(const Segment& s, const Assignment& tile) const {
-    const QueryRow row = QueryRow::of(p, s, tile, lane % C::kRows);
-    const int at = lane / C::kRows * 128;
-    if (row.exists && at < 2 * p.head_dim) cuda::prefetch_line(row.in_q(p, s) + at);
-  }
-
   __device__ __forceinline__ bool compute(Segment& s) {
-    Ring& ring = control.rings[pipe];
+    Ring& ring = shared.rings[pipe];
     cuda::RingPosition at;
     do {
-      const Assignment tile = Assignment::of(p, t, s, pipe, C::kKeys);
+      const Tile tile = Tile::of(p, t, s, slot);
       Accumulator<C> accumulator(p, s, tile);
       const Part part = part_of(t, s);
-      const int count = items(s), last_key = tile.first_key(t, s, s.end_step - 1);
-      const bool calls_roll = guessing && pipe == kPipes - 1;
+      const int count = this->items(s), last_key = this->first_key(s, s.end_step - 1) + key_offset;
       if (guessing) cuda::wait_for_inputs();
-      const uint32_t ticket = calls_roll ? control.roll_call.check_in(l.counters) : 0;
-      const bool holds = !guessing || plan.holds(p, seen);
-      accumulator.load_queries(p, tile);
-      if (calls_roll) control.roll_call.announce(l.counters, ticket);
-      if (!holds) return false;
-      guessing = false;
+      if (!this->confirm(guessing && pipe == kPipes - 1, [&] { accumulator.load_queries(p, tile); })) return false;
       if (s.empty()) continue;
 
-      if (part == kWhole && tile.key_offset == 0 && lane < C::kRows) {
-        control.rows[(lane << t.tiles_log2) + tile.slot] = QueryRow::of(p, s, tile, lane).destination(p, s, tile);
+      if (key_offset == 0 && lane < C::kRows) {
+        const QueryRow row = QueryRow::of(p, s, tile, lane);
+        // A part is posted, so it only matters whether its rows exist.
+        shared.rows[(lane << t.tiles_log2) + slot] =
+            part == kWhole ? Destination::of(p, s, row) : Destination{row.exists ? p.out.data : nullptr};
       }
       accumulator.begin(p);
-      const int rows = tile.exists ? s.request.q_len * p.group.value - tile.first_row : 0;
-      if (part != kWhole && tile.key_offset == 0 && lane < C::kRows) {
-        control.rows[(lane << t.tiles_log2) + tile.slot].out = lane < rows ? p.out.data : nullptr;
-      }
 #pragma unroll 1
-      for (int key = tile.first_key(t, s, s.first_step);; key += 1 << t.keys_log2) {
+      for (int key = this->first_key(s, s.first_step) + key_offset;; key += 1 << t.keys_log2) {
         ring.full[at.stage].wait(at.parity);
         accumulator.add_stage(p, cuda::shared_address(stage(pipe, at.stage)), key);
         __syncwarp();
@@ -162,73 +97,52 @@ class Block {
         at.advance(l.stages);
       }
       // The last stage is held back to carry the results from warp to warp.
-      accumulator.spill(reinterpret_cast<float*>(stage(pipe, at.stage)), control.statistics[pipe]);
+      accumulator.spill(reinterpret_cast<float*>(stage(pipe, at.stage)), shared.statistics[pipe]);
       cuda::sync_warps<2, 32 * kPipes>();
       finish(part, count, at.stage);
       cuda::sync_warps<2, 32 * kPipes>();
       if (lane == 0) ring.empty[at.stage].arrive();
       at.advance(l.stages);
-    } while (plan.advance(p, t, s));
+    } while (this->advance(s));
     return true;
   }
 
   // Sums the pipes that shared a tile's keys, and writes the output or posts the partial result.
   __device__ __forceinline__ void finish(Part part, unsigned count, int spilled) const {
-    const unsigned column = threadIdx.x % C::kItemsPerRow * 4;
+    const unsigned in_row = threadIdx.x % Items::kPerRow;
 #pragma unroll 1
     for (unsigned item = threadIdx.x; item < count; item += 32 * kPipes) {
-      const unsigned unit_row = item / C::kItemsPerRow, row = unit_row >> t.tiles_log2;
-      const unsigned slot = unit_row - (row << t.tiles_log2);
-      const Destination destination = control.rows[unit_row];
-      Partial parts[kPipes];
+      const unsigned unit_row = item / Items::kPerRow, row = unit_row >> t.tiles_log2;
+      const Destination destination = shared.rows[unit_row];
+      Partial<4> parts[kPipes];
 #pragma unroll
       for (int i = 0; i < kPipes; ++i) {
-        const unsigned from = slot + (i << t.tiles_log2);
-        const float2 statistics = control.statistics[from % kPipes][row];
-        const float* sums = reinterpret_cast<const float*>(stage(from % kPipes, spilled)) + spill_index<C>(row, column);
+        const unsigned from = unit_row + ((i - row) << t.tiles_log2);
+        const float2 statistics = shared.statistics[from % kPipes][row];
+        const float4 x = *reinterpret_cast<const float4*>(reinterpret_cast<const float*>(stage(from % kPipes, spilled)) + spill_index<C>(row, 4 * in_row));
         // A pipe that comes round again gets no weight.
-        parts[i] = {from < kPipes ? statistics.x : -INFINITY, statistics.y, *reinterpret_cast<const float4*>(sums)};
+        parts[i] = {from < kPipes ? statistics.x : -INFINITY, statistics.y, {x.x, x.y, x.z, x.w}};
       }
-      const Partial all = Partial::total(parts);
-      if (!destination.wants(p, column)) continue;
-      if (part == kWhole) {
-        destination.write(p, column, all);
-      } else {
-        Mailbox::of(l.counters, blockIdx.x, part, item).write(Mail::of(all));
-      }
-    }
-  }
-
-  // The loaders are done first and have their addresses ready when the mail comes, so they are numbered first.
-  __device__ __forceinline__ void merge(const Segment& last, int block) const {
-    Segment s = plan.first;
-#pragma unroll 1
-    for (;; s = last) {
-      if (!s.empty() && part_of(t, s) != kWhole) {
-        merge_slice<kThreads, C::kItemsPerRow>(
-            p, l.counters, plan.run.sharers(t, s), block, items(s), threadIdx.x ^ (32 * kPipes), [&](int unit_row) {
-              const Assignment tile = Assignment::of(p, t, s, unit_row, C::kKeys);
-              return QueryRow::of(p, s, tile, unit_row >> t.tiles_log2).destination(p, s, tile);
-            });
-      }
-      if (s.position == last.position) return;
+      const auto all = Partial<4>::total(parts);
+      if (!destination.out) continue;
+      part == kWhole ? destination.write<Items>(p, in_row, all) : this->post(part, item, all);
     }
   }
 };
 
 template <class C>
 __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(C::kDim, C::kRows))
-    decode_kernel(const __grid_constant__ Params p, const __grid_constant__ Launch l) {
-  __shared__ Control<C> control;
+    decode_kernel(const __grid_constant__ Params p, const __grid_constant__ Streaming l) {
+  __shared__ typename Block<C>::Shared shared;
   extern __shared__ __align__(128) uint8_t stages[];
   if (l.touch) cuda::warm_parameters(p);
-  Block<C>(p, l, control, stages)();
+  Block<C>(p, l, shared, stages)();
 }
 
 template <DType kCache, int kDim>
-void launch_for_dim(const Params& p, const Launch& l, Gpu gpu) {
-  const cuda::Grid grid{l.blocks.value, kThreads, l.shared_bytes};
-  if (l.tiling.rows_log2 == 3) {
+void launch_for_dim(const Params& p, const Streaming& l, Gpu gpu) {
+  const cuda::Grid grid{l.grid.blocks(), kThreads, l.shared_bytes};
+  if (l.grid.tiling.rows_log2 == 3) {
     cuda::launch<decode_kernel<Config<kCache, kDim, 8>>>(grid, gpu, p, l);
   } else {
     cuda::launch<decode_kernel<Config<kCache, kDim, 16>>>(grid, gpu, p, l);
@@ -236,9 +150,9 @@ void launch_for_dim(const Params& p, const Launch& l, Gpu gpu) {
 }
 
 template <DType kCache>
-void launch(const Params& p, const Launch& l, Gpu gpu) {
-  if (l.dim == 64) return launch_for_dim<kCache, 64>(p, l, gpu);
-  if (l.dim == 128) return launch_for_dim<kCache, 128>(p, l, gpu);
+void launch(const Params& p, const Streaming& l, Gpu gpu) {
+  if (padded_dim(p) == 64) return launch_for_dim<kCache, 64>(p, l, gpu);
+  if (padded_dim(p) == 128) return launch_for_dim<kCache, 128>(p, l, gpu);
   launch_for_dim<kCache, 256>(p, l, gpu);
 }
 

@@ -5,29 +5,27 @@
 #pragma once
 
 #include "attention/decode/config.h"
-#include "attention/softmax.cuh"
+#include "attention/streaming.cuh"
 #include "cuda/mma.cuh"
 #include "cuda/sync.cuh"
 
 namespace fi::attention::decode {
 
-// A row of a tile, as a token of its request and a query head.
-struct QueryRow {
-  int token, head;
-  bool exists;
+template <DType kCacheType, int kPaddedDim, int kTileRows>
+struct Config {
+  static constexpr DType kCache = kCacheType;
+  static constexpr bool kFp8 = kCache == DType::e4m3;
+  static constexpr DType kMath = kFp8 ? DType::f16 : kCache;
+  static constexpr int kDim = kPaddedDim, kRows = kTileRows;
+  // A stage is `kKeys` rows of K and then as many of V.
+  static constexpr int kKeys = stage_keys(kCache, kDim), kStageBytes = stage_bytes(kCache, kDim);
+  static constexpr int kRowBytes = kDim * size_of(kCache), kChunks = kRowBytes / 16;
+  using Half = Rows<kKeys, kRowBytes>;
 
-  static __device__ QueryRow of(const Params& p, const Segment& s, const Assignment& tile, int row) {
-    const int index = tile.first_row + row, token = p.group.quotient(index);
-    return {token, index + (tile.kv_head - token) * p.group.value, tile.exists && token < s.request.q_len};
-  }
-
-  __device__ const char* in_q(const Params& p, const Segment& s) const {
-    return p.q.at(s.index, s.request.q_first + token, head);
-  }
-
-  __device__ Destination destination(const Params& p, const Segment& s, const Assignment& tile) const {
-    return exists ? Destination::of(p, s.index, s.request.q_first + token, tile.kv_head, head) : Destination{};
-  }
+  struct Items {
+    static constexpr int kColumns = 4, kPerRow = kDim / kColumns;
+    static __device__ int column(int item, int pair) { return kColumns * item + 2 * pair; }
+  };
 };
 
 // Where a tile's fp32 output lies in the stage that it is spilled to. The permutation avoids bank conflicts.
@@ -40,8 +38,6 @@ __device__ __forceinline__ int spill_index(unsigned row, unsigned column) {
 template <class C>
 class Accumulator {
   static constexpr int kOctets = C::kRows / 8, kSlices = C::kDim / 16, kGroups = C::kKeys / 16;
-  // The reference follows the maximum only in jumps, which keeps weights under 2^8 and rescaling rare.
-  static constexpr float kSlack = 8;
   // FP8 keys reach a lane four in a row, so its query columns follow suit.
   static constexpr int kLaneColumns = C::kFp8 ? 4 : 2;
 
@@ -57,7 +53,7 @@ class Accumulator {
 
  public:
   // Reads nothing, so it can run ahead of the dependency wait.
-  __device__ __forceinline__ Accumulator(const Params& p, const Segment& s, const Assignment& tile) {
+  __device__ __forceinline__ Accumulator(const Params& p, const Segment& s, const Tile& tile) {
 #pragma unroll
     for (int n = 0; n < kOctets; ++n) {
       const QueryRow row = QueryRow::of(p, s, tile, 8 * n + g);
@@ -72,8 +68,8 @@ class Accumulator {
   }
 
   // Starts the loads, and does not wait for them.
-  __device__ __forceinline__ void load_queries(const Params& p, const Assignment& tile) {
-    const auto load_all = [&](auto load_pair) {
+  __device__ __forceinline__ void load_queries(const Params& p, const Tile& tile) {
+    with_query_loader(p, [&](auto load_pair) {
 #pragma unroll
       for (int n = 0; n < kOctets; ++n) {
 #pragma unroll
@@ -83,12 +79,7 @@ class Accumulator {
                      second < q_columns[n] ? load_pair(q_rows[n] + second) : 0};
         }
       }
-    };
-    if (p.q_aligned) {
-      load_all([](const uint16_t* at) { return *reinterpret_cast<const uint32_t*>(at); });
-    } else {
-      load_all([](const uint16_t* at) { return at[0] | uint32_t{at[1]} << 16; });
-    }
+    });
     k_scale = tile.exists ? p.k_scale[tile.kv_head] : 0;
   }
 
@@ -98,23 +89,13 @@ class Accumulator {
     if (C::kFp8 && p.dtype == DType::bf16) narrow_queries();
   }
 
-  // FP8 widens to fp16 in one instruction, so bf16 queries go to fp16 too. A power of two brings each
-  // row's largest element to 2^14, which keeps every element above 2^-31 of that one exact.
   __device__ __forceinline__ void narrow_queries() {
 #pragma unroll
     for (int n = 0; n < kOctets; ++n) {
-      uint32_t largest = 0;
+      const float down = narrow_to_f16([&](auto visit) {
 #pragma unroll
-      for (const uint2& pair : q[n]) largest = __vimax3_u16x2(largest, pair.x & 0x7fff7fff, pair.y & 0x7fff7fff);
-      const float2 halves = cuda::unpack(DType::bf16, largest);
-      const int exponent = greater(__float_as_int(cuda::lanes_max(fmaxf(halves.x, halves.y), 1, 4)) >> 23, 16);
-      const float up = __int_as_float((268 - exponent) << 23), down = __int_as_float((exponent - 14) << 23);
-      const auto convert = [&](uint32_t word) {
-        const float2 x = cuda::unpack(DType::bf16, word);
-        return cuda::pack(DType::f16, x.x * up, x.y * up);
-      };
-#pragma unroll
-      for (uint2& pair : q[n]) pair = {convert(pair.x), convert(pair.y)};
+        for (uint2& pair : q[n]) visit(pair.x), visit(pair.y);
+      });
 #pragma unroll
       for (int j = 0; j < 2; ++j) factor[n][j] *= __shfl_sync(cuda::kAllLanes, down, 4 * (2 * c + j));
     }
@@ -159,7 +140,7 @@ class Accumulator {
 
   // Chunk `2 * pair + odd` of `row`. Only the low three bits of a chunk are permuted.
   static __device__ uint32_t chunk_address(uint32_t base, int row, int pair, int odd) {
-    return base + (C::offset(row, odd) ^ (pair % 4 * 32)) + pair / 4 * 128;
+    return base + (C::Half::offset(row, odd) ^ (pair % 4 * 32)) + pair / 4 * 128;
   }
 
   template <int kCount>

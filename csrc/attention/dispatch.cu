@@ -1,0 +1,16 @@
+// Picks the kernel for an attention call.
+#include "attention/decode/config.h"
+
+namespace fi::attention {
+
+WorkspaceSize workspace_size_cuda(int device) { return {4096, Counters::size(most_blocks(device), kMaxItems)}; }
+
+void attend_cuda(const Params& p, const std::function<uint32_t*(int64_t)>& counters, Gpu gpu) {
+  const auto run = [&](auto l, auto attend) {
+    l.grid.counters.words = counters(Counters::size(l.grid.blocks(), l.grid.counters.items));
+    attend(p, l, gpu);
+  };
+  run(decode::choose(p, gpu.index), decode::attend);
+}
+
+}  // namespace fi::attention

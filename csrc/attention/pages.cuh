@@ -1,0 +1,69 @@
+// A warp looks up a request's pages.
+#pragma once
+
+#include "attention/schedule.h"
+#include "cuda/memory.cuh"
+#include "cuda/sync.cuh"
+
+namespace fi::attention {
+
+// All ones is NaN in every cache dtype. Bad data reads this row, and so turns its request to NaN.
+struct PoisonRow {
+  alignas(16) uint8_t bytes[2 * kMaxLatentDim];
+
+  constexpr PoisonRow() : bytes() {
+    for (uint8_t& byte : bytes) byte = 0xff;
+  }
+};
+static __device__ const PoisonRow kPoison;
+
+// Up to 32 consecutive entries of a request's table, one to a lane. They stay in two words, as loaded, so
+// that nothing waits for them early.
+struct PageIds {
+  int first_entry;
+  uint32_t low, high;
+};
+
+// Where a key is. The page may be one that the cache does not have.
+struct Place {
+  uint32_t page, token;
+
+  __device__ bool exists(const Params& p) const { return page < uint32_t(p.pages); }
+
+  // `head` is the row of some head in the cache's first slot.
+  __device__ const char* row(const Params& p, const PagedView& cache, const char* head) const {
+    const char* found = head + page * cache.page_stride + token * cache.token_stride;
+    return exists(p) ? found : reinterpret_cast<const char*>(kPoison.bytes);
+  }
+};
+
+struct Pages {
+  const char* table;
+  int length, entries;
+
+  // A faulty request has no keys, but is given one, on a page that does not exist.
+  static __device__ __forceinline__ Pages of(const Params& p, const Segment& s, const Tile& tile) {
+    const int length = tile.exists ? s.request.length : 0;
+    return {table_row(p, s.index).data, s.request.fault != Fault::none ? 1 : length,
+            length > 0 ? p.page_size.quotient(length - 1) + 1 : 0};
+  }
+
+  __device__ __forceinline__ PageIds look_up(const Params& p, int first_key) const {
+    PageIds ids{p.page_size.quotient(first_key), ~0u, 0};
+    if (const unsigned entry = ids.first_entry + threadIdx.x % 32; entry < entries) {
+      const auto* words = reinterpret_cast<const uint32_t*>(table + entry * p.table.stride);
+      ids.low = cuda::load_relaxed(words);
+      if (p.table.wide) ids.high = cuda::load_relaxed(words + 1);
+    }
+    return ids;
+  }
+
+  // For the whole warp.
+  static __device__ __forceinline__ Place find(const Params& p, const PageIds& ids, int key) {
+    const int entry = p.page_size.quotient(key);
+    return {__shfl_sync(cuda::kAllLanes, ids.high ? ~0u : ids.low, entry - ids.first_entry),
+            uint32_t(key - entry * p.page_size.value)};
+  }
+};
+
+}  // namespace fi::attention

@@ -1,0 +1,161 @@
+// A persistent block whose loader warps copy keys into a ring of stages, a row at a time.
+#pragma once
+
+#include "attention/pages.cuh"
+#include "attention/persistent.cuh"
+#include "attention/streaming.h"
+
+namespace fi::attention {
+
+struct Ring {
+  cuda::Barrier full[kMaxStages], empty[kMaxStages];
+};
+
+// `kRows` rows of a cache in shared memory, each `kRowBytes` long, in chunks of 16 bytes.
+template <int kRows, int kRowBytes>
+struct Rows {
+  static constexpr int kBytes = kRows * kRowBytes, kLine = kRowBytes % 128 == 0 ? 128 : 64;
+
+  // Chunks are permuted within a line, so that one chunk of eight consecutive rows covers all banks.
+  static __device__ int offset(unsigned row, unsigned chunk) {
+    return row * kRowBytes + 16 * (chunk ^ (kLine == 128 ? row % 8 : row / 2 % 4));
+  }
+
+  // For a warp whose lane i knows where row `i % kRows` is. Rows from `count` on, and bytes from `bytes`
+  // on, become zeros: masking alone would let a NaN through.
+  static __device__ __forceinline__ void copy(uint32_t to, const char* rows, int count, int bytes, cuda::CachePolicy policy) {
+    constexpr int kLanes = kLine / 16;
+    const unsigned chunk = threadIdx.x % kLanes, own = threadIdx.x % 32 / kLanes;
+#pragma unroll
+    for (int first = 0; first < kRows; first += 32 / kLanes) {
+      const int row = first + own;
+      const auto* from = reinterpret_cast<const char*>(__shfl_sync(cuda::kAllLanes, reinterpret_cast<uintptr_t>(rows), row));
+      const uint32_t place = to + offset(first % 8 + own, chunk) + first / 8 * 8 * kRowBytes;
+      const int left = row < count ? bytes - 16 * int(chunk) : 0;
+#pragma unroll
+      for (int at = 0; at < kRowBytes; at += kLine) cuda::copy_async(place + at, from + 16 * chunk + at, at >= left, policy);
+    }
+  }
+
+  // The same a byte at a time, for rows that are not made of aligned chunks.
+  static __device__ __forceinline__ void copy_unaligned(uint8_t* to, const char* from, int count, int bytes) {
+    const int row = threadIdx.x % kRows;
+#pragma unroll 1
+    for (int at = threadIdx.x % 32 / kRows; at < kRowBytes; at += 32 / kRows) {
+      to[offset(row, at / 16) + at % 16] = row < count && at < bytes ? from[at] : 0;
+    }
+  }
+
+  static __device__ __forceinline__ void prefetch(const char* from, int count, int bytes) {
+    const int first = threadIdx.x % 32 / kRows * 128;
+#pragma unroll
+    for (int at = 0; at < kRowBytes; at += 32 / kRows * 128) {
+      if (int(threadIdx.x % kRows) < count && first + at < bytes) cuda::prefetch_line(from + first + at);
+    }
+  }
+};
+
+template <int kThreads, class Items>
+class StreamingBlock : public Persistent<kThreads, Items> {
+  using Base = Persistent<kThreads, Items>;
+
+ protected:
+  using Base::guessing, Base::lane, Base::p, Base::plan, Base::t;
+  const Streaming& l;
+
+  __device__ StreamingBlock(const Params& p, const Streaming& l, typename Base::Shared& shared) : Base(p, l.grid, shared), l(l) {}
+
+  __device__ int first_key(const Segment& s, int step) const { return s.request.first_key + (step << t.keys_log2); }
+
+  // A loader's work. It takes `Copier::kKeys` keys, from `key_offset` on, of each step of the tile in `slot`.
+  template <class Copier>
+  __device__ __forceinline__ bool load(Segment& s, Ring& ring, int slot, int key_offset, uint8_t* stages, int stage_stride) {
+    cuda::RingPosition at;
+    const int stride = 1 << t.keys_log2;
+    do {
+      const Tile tile = Tile::of(p, t, s, slot);
+      const Pages pages = Pages::of(p, s, tile);
+      const Copier copier(p, tile);
+      const auto find = [&](const PageIds& ids, int key) { return Pages::find(p, ids, key + lane % Copier::kKeys); };
+      int key = first_key(s, s.first_step) + key_offset;
+      const int end = first_key(s, s.end_step);
+      const int release_key = first_key(s, clamp<int64_t>(plan.run.end - s.position - l.release_steps, 0, s.end_step));
+      PageIds ids = pages.look_up(p, key);
+      prefetch_queries(s, tile);
+      if (guessing) {
+        // A short run is bound by latency, which the prefetches of the launch after it only add to.
+        const int steps = plan.run.end - plan.run.begin > 3 * l.prefetch_steps ? l.prefetch_steps : (l.prefetch_steps + 1) / 2;
+#pragma unroll 1
+        for (int ahead = key; ahead < lesser(end, key + steps * stride); ahead += stride) {
+          copier.prefetch(find(ids, ahead), pages.length - ahead);
+        }
+        cuda::wait_for_inputs();
+        if (release_key <= key) cuda::release_next_kernel();
+        ids = pages.look_up(p, key);
+        if (!this->confirm()) return false;
+      }
+#pragma unroll 1
+      while (key < end) {
+        const int lookup_end = lesser(key + l.lookup_steps * stride, end);
+        const PageIds next = lookup_end < end ? pages.look_up(p, lookup_end) : ids;
+#pragma unroll 1
+        for (; key < lookup_end; key += stride) {
+          const Place place = find(ids, key);
+          uint8_t* const stage = stages + at.stage * stage_stride;
+          ring.empty[at.stage].wait(at.parity ^ 1);
+          if (p.cache_aligned) {
+            copier.copy(cuda::shared_address(stage), place, pages.length - key, l.policy);
+            ring.full[at.stage].arrive_after_copies();
+          } else {
+            copier.copy_unaligned(stage, place, pages.length - key);
+            ring.full[at.stage].arrive();
+          }
+          at.advance(l.stages);
+          if (key >= release_key) cuda::release_next_kernel();
+        }
+        ids = next;
+      }
+    } while (this->advance(s));
+    cuda::release_next_kernel();
+    if (this->warp == kThreads / 32 - 1) this->listen();
+    return true;
+  }
+
+ private:
+  __device__ __forceinline__ void prefetch_queries(const Segment& s, const Tile& tile) const {
+    const QueryRow row = QueryRow::of(p, s, tile, lane & ((1 << t.rows_log2) - 1));
+#pragma unroll 1
+    for (int at = (lane >> t.rows_log2) * 128; row.exists && at < 2 * p.head_dim; at += 4096 >> t.rows_log2) {
+      cuda::prefetch_line(row.in_q(p, s) + at);
+    }
+  }
+};
+
+// FP8 widens to fp16 in one instruction, so bf16 queries go to fp16 too. A power of two brings the largest
+// of a row's `words` in four neighbouring lanes to 2^14, which keeps every element above 2^-31 of that one
+// exact. Returns its inverse.
+template <class EachWord>
+__device__ __forceinline__ float narrow_to_f16(EachWord each_word) {
+  uint32_t largest = 0;
+  each_word([&](uint32_t& word) { largest = __vmaxu2(largest, word & 0x7fff7fff); });
+  const float2 halves = cuda::unpack(DType::bf16, largest);
+  const int exponent = greater(__float_as_int(cuda::lanes_max(fmaxf(halves.x, halves.y), 1, 4)) >> 23, 16);
+  const float up = __int_as_float((268 - exponent) << 23);
+  each_word([&](uint32_t& word) {
+    const float2 x = cuda::unpack(DType::bf16, word);
+    word = cuda::pack(DType::f16, x.x * up, x.y * up);
+  });
+  return __int_as_float((exponent - 14) << 23);
+}
+
+// Calls `load_all(load_pair)` with a function that reads two elements of q, at any alignment.
+template <class LoadAll>
+__device__ __forceinline__ void with_query_loader(const Params& p, LoadAll load_all) {
+  if (p.q_aligned) {
+    load_all([](const uint16_t* at) { return *reinterpret_cast<const uint32_t*>(at); });
+  } else {
+    load_all([](const uint16_t* at) { return at[0] | uint32_t{at[1]} << 16; });
+  }
+}
+
+}  // namespace fi::attention
