@@ -1,8 +1,21 @@
 """The inference kernels of an LLM server as PyTorch ops. Importing this defines `torch.ops.fi`."""
 
 from .attention import paged_decode, paged_prefill
-from .cache import append_cache, append_kv
-from .norm import rmsnorm
+from .cache import append_cache, append_kv, rope_append_kv
+from .norm import add_rmsnorm, add_rmsnorm_quant, gemma_add_rmsnorm, gemma_rmsnorm, rmsnorm, rmsnorm_quant
 from .workspace import Workspace
 
-__all__ = ["Workspace", "append_cache", "append_kv", "paged_decode", "paged_prefill", "rmsnorm"]
+__all__ = [
+    "Workspace",
+    "add_rmsnorm",
+    "add_rmsnorm_quant",
+    "append_cache",
+    "append_kv",
+    "gemma_add_rmsnorm",
+    "gemma_rmsnorm",
+    "paged_decode",
+    "paged_prefill",
+    "rmsnorm",
+    "rmsnorm_quant",
+    "rope_append_kv",
+]

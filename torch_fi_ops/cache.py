@@ -11,6 +11,14 @@ define(
     "Tensor? k_scale=None, Tensor? v_scale=None) -> ()"
 )
 
+_ROPE = (
+    "Tensor q, Tensor k, Tensor v, Tensor(a!) kv_cache, Tensor slots, Tensor positions, Tensor cos_sin, *, "
+    "Tensor(b!)? v_cache=None, bool interleaved=False, Tensor? q_norm=None, Tensor? k_norm=None, "
+    "float eps=1e-06, Tensor? k_scale=None, Tensor? v_scale=None"
+)
+define(f"rope_append_kv({_ROPE}) -> Tensor", lambda q, *args, **kwargs: q.new_empty(q.shape))
+define(f"rope_append_kv.out({_ROPE}, Tensor(c!) out) -> ()")
+
 
 def append_cache(x: Tensor, cache: Tensor, slots: Tensor, *, scale: Tensor | None = None) -> None:
     """Stores `x[t] / scale` in slot `slots[t]` of the cache.
@@ -48,3 +56,58 @@ def append_kv(
         v_scale: The same for the values.
     """
     torch.ops.fi.append_kv.default(k, v, kv_cache, slots, v_cache=v_cache, k_scale=k_scale, v_scale=v_scale)
+
+
+def rope_append_kv(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kv_cache: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    *,
+    v_cache: Tensor | None = None,
+    interleaved: bool = False,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 1e-6,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Normalises each head of q and k if asked, rotates them, and does `append_kv`, in one launch.
+
+    The steps are computed in fp32 and rounded once. `k` and `v` are left as they are.
+
+    Args:
+        q: `[T, Hq, D]`. Head sizes, v's too, are even and at most 512.
+        positions: `[T]` rows of `cos_sin`, also for the tokens whose slot is skipped. One that is out of
+            range raises on the CPU, and gives NaN in that token's q and key on a GPU.
+        cos_sin: `[positions, rotary_dim]`, cosines then sines, in q's dtype or fp32. Only the first
+            `rotary_dim` elements of a head are rotated.
+        interleaved: Whether element `2i` pairs with `2i + 1` (GPT-J), not `i` with `i + rotary_dim / 2`.
+        q_norm: `[D]`, in q's dtype or fp32: the weight of an `rmsnorm` of each head before the rotation.
+        k_norm: The same for the keys.
+        eps: That of both norms.
+        out: Holds the result if given. It may be `q`.
+
+    The other arguments are those of `append_kv`.
+
+    Returns:
+        The rotated q.
+    """
+    args = (q, k, v, kv_cache, slots, positions, cos_sin)
+    options = {
+        "v_cache": v_cache,
+        "interleaved": interleaved,
+        "q_norm": q_norm,
+        "k_norm": k_norm,
+        "eps": eps,
+        "k_scale": k_scale,
+        "v_scale": v_scale,
+    }
+    if out is None:
+        return torch.ops.fi.rope_append_kv.default(*args, **options)
+    torch.ops.fi.rope_append_kv.out(*args, **options, out=out)
+    return out

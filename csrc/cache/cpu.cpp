@@ -1,5 +1,6 @@
-// Cache writes on the CPU.
+// Cache writes on the CPU, with or without RoPE.
 #include <algorithm>
+#include <cmath>
 
 #include "cache/params.h"
 #include "cpu/buffer.h"
@@ -13,18 +14,77 @@ constexpr int64_t kElementsPerThread = 1 << 15;
 // Slots are dealt to threads in runs of this many, so that neighbours seldom share a cache line.
 constexpr int64_t kSlotRun = 16;
 
+// Normalises and rotates the heads of q, or those of K.
+class Rotator {
+ public:
+  Rotator(const RopeParams& p, const Floats& weight)
+      : p_(p), width_(p.kv.writes[0].width), normalizes_(weight.data) {
+    if (normalizes_) cpu::load_row(weight.dtype, weight.data, width_, weight_);
+  }
+
+  void start_token(int64_t token) {
+    cpu::load_row(p_.cos_sin_dtype, p_.cos_sin + p_.positions[token] * p_.cos_sin_stride, p_.rotary_dim,
+                  cos_sin_);
+  }
+
+  // The head in fp32, valid until the next call.
+  float* rotated(const char* head) {
+    cpu::load_row(p_.kv.dtype, head, width_, row_);
+    if (normalizes_) normalize();
+    p_.interleaved ? rotate<2>(row_ + 1) : rotate<1>(row_ + p_.rotary_dim / 2);
+    return row_;
+  }
+
+ private:
+  using Sums = cpu::Vector<8>;
+  static_assert(kMaxRopeHeadDim % Sums::kSize == 0);
+
+  const RopeParams& p_;
+  const int width_;
+  const bool normalizes_;
+  // `row_` stays 0 past the head's end.
+  alignas(64) float row_[kMaxRopeHeadDim] = {}, weight_[kMaxRopeHeadDim], cos_sin_[kMaxRopeHeadDim];
+
+  void normalize() {
+    Sums squares{};
+    for (int i = 0; i < width_; i += Sums::kSize) {
+      const Sums x = Sums::load(row_ + i);
+      squares.lanes += x.lanes * x.lanes;
+    }
+    const float inverse_rms = 1 / std::sqrt(squares.sum() / width_ + p_.eps);
+#pragma omp simd
+    for (int i = 0; i < width_; ++i) row_[i] = row_[i] * inverse_rms * weight_[i];
+  }
+
+  template <int kStep>
+  void rotate(float* partners) {
+    const int pairs = p_.rotary_dim / 2;
+    const float *cos = cos_sin_, *sin = cos_sin_ + pairs;
+#pragma omp simd
+    for (int i = 0; i < pairs; ++i) {
+      const float a = row_[i * kStep], b = partners[i * kStep];
+      row_[i * kStep] = a * cos[i] - b * sin[i];
+      partners[i * kStep] = b * cos[i] + a * sin[i];
+    }
+  }
+};
+
 // Each slot has one writer, so the last of the tokens that share a slot wins, whatever the threads do.
-FI_VECTORIZED void append_shares(const Params& p, int64_t shares, int64_t begin, int64_t end) {
+// `keys` is null if they are stored as they are.
+FI_VECTORIZED void append_shares(const Params& p, Rotator* keys, int64_t shares, int64_t begin, int64_t end) {
   const cpu::Buffer row(greater(p.writes[0].width, p.writes[1].width));
   for (int64_t token = 0; token < p.tokens; ++token) {
     const int64_t slot = p.slots[token], share = slot / kSlotRun % shares;
     if (slot < 0 || share < begin || share >= end) continue;
     const int64_t page = slot / p.page_size, offset = slot % p.page_size;
+    if (keys) keys->start_token(token);
     for (const Write& write : p.writes) {
       for (int head = 0; head < write.heads; ++head) {
         const char* from = write.x.at(token, head);
         char* to = write.pool.at(page, offset, head);
-        if (!write.scale.data && p.dtype == p.cache_dtype) {
+        if (keys && &write == p.writes) {
+          cpu::store_scaled_row(keys->rotated(from), write.width, write.scale[head], p.cache_dtype, to);
+        } else if (!write.scale.data && p.dtype == p.cache_dtype) {
           std::copy_n(from, int64_t{write.width} * size_of(p.dtype), to);
         } else {
           cpu::load_row(p.dtype, from, write.width, row.data());
@@ -35,13 +95,37 @@ FI_VECTORIZED void append_shares(const Params& p, int64_t shares, int64_t begin,
   }
 }
 
+FI_VECTORIZED void rotate_queries(const RopeParams& p, int64_t begin, int64_t end) {
+  Rotator queries(p, p.q_norm);
+  for (int64_t token = begin; token < end; ++token) {
+    queries.start_token(token);
+    for (int head = 0; head < p.q_heads; ++head) {
+      cpu::store_row(queries.rotated(p.q.at(token, head)), p.kv.writes[0].width, p.kv.dtype,
+                     p.out.at(token, head));
+    }
+  }
+}
+
+int64_t count_shares(const Params& p, int64_t other_elements) {
+  int64_t elements = other_elements;
+  for (const Write& write : p.writes) elements += p.tokens * write.heads * write.width;
+  return clamp<int64_t>(elements / kElementsPerThread, 1, thread_count());
+}
+
 }  // namespace
 
 void append_cpu(const Params& p) {
-  int64_t elements = 0;
-  for (const Write& write : p.writes) elements += p.tokens * write.heads * write.width;
-  const int64_t shares = clamp<int64_t>(elements / kElementsPerThread, 1, thread_count());
-  parallel_for(shares, 1, [&](int64_t begin, int64_t end) { append_shares(p, shares, begin, end); });
+  const int64_t shares = count_shares(p, 0);
+  parallel_for(shares, 1, [&](int64_t begin, int64_t end) { append_shares(p, nullptr, shares, begin, end); });
+}
+
+void rope_append_cpu(const RopeParams& p) {
+  const int64_t shares = count_shares(p.kv, p.q_tokens * p.q_heads * p.kv.writes[0].width);
+  parallel_for(shares, 1, [&](int64_t begin, int64_t end) {
+    rotate_queries(p, p.q_tokens * begin / shares, p.q_tokens * end / shares);
+    Rotator keys(p, p.k_norm);
+    append_shares(p.kv, &keys, shares, begin, end);
+  });
 }
 
 }  // namespace fi::cache

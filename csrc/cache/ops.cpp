@@ -1,4 +1,4 @@
-// append_cache and append_kv: checks and registration.
+// append_cache, append_kv and rope_append_kv: checks and registration.
 #include "cache/params.h"
 #include "host/call.h"
 
@@ -26,12 +26,14 @@ Write describe_write(const Call& call, const Arg& x, const Arg& cache, int token
     if (heads == 1) {
       write.x.head_stride = from;
       write.pool.head_stride = to;
-    } else if (x.size(i) > 1 && (from != heads * write.x.head_stride || to != heads * write.pool.head_stride)) {
+    } else if (x.size(i) > 1 &&
+               (from != heads * write.x.head_stride || to != heads * write.pool.head_stride)) {
       call.fail(x.name, " and ", cache.name, " have strides ", x.strides, " and ", cache.strides,
                 ", but the dimensions between the tokens and the last must merge into one");
     }
   }
-  if (heads * width > INT32_MAX / 2) call.fail(x.name, " has shape ", x.shape, ", but a token's limit is 2^30");
+  if (heads * width > INT32_MAX / 2)
+    call.fail(x.name, " has shape ", x.shape, ", but a token's limit is 2^30");
   write.heads = heads;
   write.width = width;
   write.scale = call.scales(scale, x.dim() == 3 ? heads : 1);
@@ -39,7 +41,8 @@ Write describe_write(const Call& call, const Arg& x, const Arg& cache, int token
 }
 
 bool aligned(const Arg& x, const Arg& cache) {
-  return x.dim() > 1 && x.size(-1) % 8 == 0 && x.aligned(16) && cache.aligned(lesser(16, 8 * size_of(cache.dtype)));
+  return x.dim() > 1 && x.size(-1) % 8 == 0 && x.aligned(16) &&
+         cache.aligned(lesser(16, 8 * size_of(cache.dtype)));
 }
 
 void describe_slots(const Call& call, const Arg& x, const Arg& cache, int token_dim, const Tensor& tensor,
@@ -47,7 +50,8 @@ void describe_slots(const Call& call, const Arg& x, const Arg& cache, int token_
   const Arg slots = call.input("slots", tensor);
   p.slots = call.indices(slots, -1);
   p.tokens = slots.size(0);
-  if (p.tokens > x.size(0)) call.fail("slots has ", p.tokens, " entries, but ", x.name, " has only ", x.size(0), " rows");
+  if (p.tokens > x.size(0))
+    call.fail("slots has ", p.tokens, " entries, but ", x.name, " has only ", x.size(0), " rows");
   p.page_size = cache.size(token_dim);
   p.capacity = cache.size(0) * p.page_size;
   p.dtype = x.dtype;
@@ -78,7 +82,8 @@ Params describe_kv(const Call& call, const KeysAndValues& in) {
     call.need_shape(separate, {k_cache.size(0), k_cache.size(1), v.size(1), v.size(2)});
     call.need_apart(separate, k_cache);
   } else if (k_cache.dim() != 5 || k_cache.size(1) != 2) {
-    call.fail("kv_cache has shape ", k_cache.shape, ", but must be [pages, 2, page_size, Hkv, D] without v_cache");
+    call.fail("kv_cache has shape ", k_cache.shape,
+              ", but must be [pages, 2, page_size, Hkv, D] without v_cache");
   }
   const int token_dim = separate ? 1 : 2;
   Params p{};
@@ -92,7 +97,8 @@ Params describe_kv(const Call& call, const KeysAndValues& in) {
 }
 
 void append(const Call& call, const Params& p) {
-  if (p.tokens == 0 || p.writes[0].heads * p.writes[0].width + p.writes[1].heads * p.writes[1].width == 0) return;
+  if (p.tokens == 0 || p.writes[0].heads * p.writes[0].width + p.writes[1].heads * p.writes[1].width == 0)
+    return;
   if (!call.on_gpu()) {
     append_cpu(p);
   } else if constexpr (kWithCuda) {
@@ -118,9 +124,117 @@ void append_kv(Tensor k, Tensor v, Tensor kv_cache, Tensor slots, MaybeTensor v_
   append(call, describe_kv(call, {k, v, kv_cache, slots, v_cache, k_scale, v_scale}));
 }
 
+struct Rotation {
+  const Tensor &q, &positions, &cos_sin;
+  bool interleaved;
+  const MaybeTensor &q_norm, &k_norm;
+  double eps;
+};
+
+void need_rope_head_size(const Call& call, const char* name, int64_t size) {
+  if (size < 2 || size % 2 != 0 || size > kMaxRopeHeadDim) {
+    call.fail(name, " has head size ", size, ", but needs an even one from 2 to ", kMaxRopeHeadDim);
+  }
+}
+
+void describe_angles(const Call& call, const Arg& q, const Arg& positions, const Arg& cos_sin,
+                     RopeParams& p) {
+  p.positions = call.indices(positions, q.size(0));
+  call.need_dims(cos_sin, 2, 2, "[positions, rotary_dim]");
+  call.need_dtype(cos_sin, {q.dtype, DType::f32});
+  call.need_unit_stride(cos_sin);
+  if (cos_sin.size(1) % 2 != 0 || cos_sin.size(1) > q.size(2)) {
+    call.fail("cos_sin has ", cos_sin.size(1), " columns, but needs an even number up to the head size ",
+              q.size(2));
+  }
+  p.cos_sin = cos_sin.data;
+  p.cos_sin_stride = cos_sin.stride(0);
+  p.cos_sin_dtype = cos_sin.dtype;
+  p.max_positions = cos_sin.size(0);
+  p.rotary_dim = cos_sin.size(1);
+  for (int64_t i = 0; !call.on_gpu() && i < q.size(0); ++i) {
+    if (p.positions[i] < 0 || p.positions[i] >= p.max_positions) {
+      call.fail("positions[", i, "] is ", p.positions[i], ", but must be one of the ", p.max_positions,
+                " rows of cos_sin");
+    }
+  }
+}
+
+Tensor rotate_and_append(const Rotation& in, const KeysAndValues& kv, const MaybeTensor& given_out) {
+  const Call call("rope_append_kv", "q", in.q);
+  const Arg q = call.input("q", in.q), k = call.input("k", kv.k), v = call.input("v", kv.v);
+  call.need_dims(q, 3, 3, "[T, Hq, D]");
+  call.need_dtype(q, {DType::f16, DType::bf16, DType::f32});
+  call.need_unit_stride(q);
+  need_rope_head_size(call, "q", q.size(2));
+  if (q.size(1) * q.size(2) > INT32_MAX / 2)
+    call.fail("q has shape ", q.shape, ", but a token's limit is 2^30");
+  call.need_dims(k, 3, 3, "[T, Hkv, D]");
+  call.need_dtype(k, {q.dtype});
+  call.need_shape(k, {q.size(0), k.size(1), q.size(2)});
+
+  RopeParams p{describe_kv(call, kv)};
+  need_rope_head_size(call, "v", v.size(2));
+  const Arg positions = call.input("positions", in.positions), cos_sin = call.input("cos_sin", in.cos_sin);
+  describe_angles(call, q, positions, cos_sin, p);
+  p.interleaved = in.interleaved;
+  const Arg q_norm = call.input("q_norm", in.q_norm), k_norm = call.input("k_norm", in.k_norm);
+  p.q_norm = call.floats(q_norm, q.size(2), q.dtype);
+  p.k_norm = call.floats(k_norm, q.size(2), q.dtype);
+  call.need_unit_stride(q_norm);
+  call.need_unit_stride(k_norm);
+  p.eps = call.epsilon(in.eps);
+
+  const Tensor result = given_out ? *given_out : call.empty(q.shape, q.dtype);
+  const Arg out = call.output("out", result);
+  call.need_dtype(out, {q.dtype});
+  call.need_shape(out, q.shape);
+  call.need_unit_stride(out);
+  call.need_same_or_apart(out, q);
+  const Arg k_cache = call.input("kv_cache", kv.kv_cache), v_cache = call.input("v_cache", kv.v_cache);
+  for (const Arg* cache : {&k_cache, &v_cache}) {
+    call.need_apart(*cache, q);
+    call.need_apart(out, *cache);
+  }
+  for (const Arg* other : {&k, &v, &cos_sin, &q_norm, &k_norm}) {
+    for (const Arg* written : {&out, &k_cache, &v_cache}) call.need_apart(*written, *other);
+  }
+
+  p.q = {q.data, q.stride(0), q.stride(1)};
+  p.out = {out.data, out.stride(0), out.stride(1)};
+  p.q_tokens = q.size(0);
+  p.q_heads = q.size(1);
+  p.kv.aligned = p.kv.aligned && p.rotary_dim % 16 == 0 && q.aligned(16) && out.aligned(16) &&
+                 cos_sin.aligned(16) && q_norm.aligned(16) && k_norm.aligned(16);
+  if (q.numel() == 0 && p.kv.tokens * k.size(1) == 0) return result;
+  if (!call.on_gpu()) {
+    rope_append_cpu(p);
+  } else if constexpr (kWithCuda) {
+    rope_append_cuda(p, call.gpu());
+  }
+  return result;
+}
+
+Tensor rope_append_kv(Tensor q, Tensor k, Tensor v, Tensor kv_cache, Tensor slots, Tensor positions,
+                      Tensor cos_sin, MaybeTensor v_cache, bool interleaved, MaybeTensor q_norm,
+                      MaybeTensor k_norm, double eps, MaybeTensor k_scale, MaybeTensor v_scale) {
+  return rotate_and_append({q, positions, cos_sin, interleaved, q_norm, k_norm, eps},
+                           {k, v, kv_cache, slots, v_cache, k_scale, v_scale}, std::nullopt);
+}
+
+void rope_append_kv_out(Tensor q, Tensor k, Tensor v, Tensor kv_cache, Tensor slots, Tensor positions,
+                        Tensor cos_sin, MaybeTensor v_cache, bool interleaved, MaybeTensor q_norm,
+                        MaybeTensor k_norm, double eps, MaybeTensor k_scale, MaybeTensor v_scale,
+                        Tensor out) {
+  rotate_and_append({q, positions, cos_sin, interleaved, q_norm, k_norm, eps},
+                    {k, v, kv_cache, slots, v_cache, k_scale, v_scale}, out);
+}
+
 void register_ops(Library& m) {
   m.impl("append_cache", TORCH_BOX(&append_cache));
   m.impl("append_kv", TORCH_BOX(&append_kv));
+  m.impl("rope_append_kv", TORCH_BOX(&rope_append_kv));
+  m.impl("rope_append_kv.out", TORCH_BOX(&rope_append_kv_out));
 }
 
 }  // namespace

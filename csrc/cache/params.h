@@ -10,7 +10,9 @@ struct TokenView {
   char* data = nullptr;
   int64_t token_stride = 0, head_stride = 0;
 
-  FI_HD char* at(int64_t token, int64_t head) const { return data + token * token_stride + head * head_stride; }
+  FI_HD char* at(int64_t token, int64_t head) const {
+    return data + token * token_stride + head * head_stride;
+  }
 };
 
 // One tensor on its way into one pool, which stores x / scale.
@@ -29,6 +31,29 @@ struct Params {
   DType dtype, cache_dtype;
   bool aligned;  // Every row is made of aligned groups of 8 elements.
 };
+
+// rope_append_kv. Each head of q and K is normalised if it has a weight, and then its first `rotary_dim`
+// elements are rotated, all in fp32 with one rounding at the end.
+struct RopeParams {
+  Params kv;  // `aligned` covers q, out, the weights and `cos_sin` too, and `rotary_dim` is a multiple of 16.
+  TokenView q, out;  // `out` may be `q`.
+  int64_t q_tokens;  // All are rotated, also those past the end of `slots`.
+  int q_heads;
+  Indices positions;
+  const char* cos_sin;
+  int64_t cos_sin_stride, max_positions;
+  DType cos_sin_dtype;
+  int rotary_dim;
+  bool interleaved;
+  Floats q_norm, k_norm;  // With unit strides.
+  float eps;
+};
+
+constexpr int kMaxRopeHeadDim = 512;
+
+// Every position is a row of `cos_sin`. On the GPU, one that is not gives NaN in that token's q and K.
+void rope_append_cpu(const RopeParams& p);
+void rope_append_cuda(const RopeParams& p, Gpu gpu);
 
 // No slot is past the cache. Negative ones are skipped.
 void append_cpu(const Params& p);

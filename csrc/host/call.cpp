@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <cmath>
 
 namespace fi {
 namespace {
@@ -76,6 +77,8 @@ std::ostream& operator<<(std::ostream& out, Shape shape) {
 std::ostream& operator<<(std::ostream& out, DType dtype) { return out << find_type(&KnownType::dtype, dtype).name; }
 
 DType dtype_of(ScalarType type) { return find_type(&KnownType::scalar_type, type).dtype; }
+
+const char* name_of(ScalarType type) { return find_type(&KnownType::scalar_type, type).name; }
 
 int64_t Arg::numel() const {
   int64_t count = 1;
@@ -231,6 +234,11 @@ Scales Call::scales(const Arg& arg, int64_t heads) const {
     fail(arg.name, " has shape ", arg.shape, ", but must have one element or shape [", heads, "]");
   }
   return {arg.data, arg.stride(0)};
+}
+
+float Call::epsilon(double eps) const {
+  if (!std::isfinite(float(eps)) || eps < 0) fail("eps is ", eps, ", but must be finite and not negative");
+  return eps;
 }
 
 RowShape Call::rows(Shape leading, std::initializer_list<RowsOf> tensors) const {

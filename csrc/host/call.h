@@ -35,6 +35,7 @@ std::ostream& operator<<(std::ostream& out, Shape shape);
 std::ostream& operator<<(std::ostream& out, DType dtype);
 
 DType dtype_of(torch::headeronly::ScalarType type);
+const char* name_of(torch::headeronly::ScalarType type);
 
 // A tensor argument, valid while the tensor lives. It is false if an optional one was not given.
 struct Arg {
@@ -104,6 +105,8 @@ class Call {
   Floats floats(const Arg& arg, int64_t count, DType dtype) const;
   // One fp32 value, or one for each of `heads`.
   Scales scales(const Arg& arg, int64_t heads) const;
+  // A norm's `eps`.
+  float epsilon(double eps) const;
 
   // Views of tensors whose shapes all start with `leading`. Absent arguments are skipped.
   struct RowsOf {

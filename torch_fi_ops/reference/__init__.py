@@ -5,7 +5,17 @@ read lengths on the host and check no arguments. Arithmetic is fp32, or fp64 for
 """
 
 from .attention import paged_decode, paged_prefill
-from .cache import append_cache, append_kv
-from .norm import rmsnorm
+from .cache import append_cache, append_kv, rope_append_kv
+from .norm import add_rmsnorm, add_rmsnorm_quant, rmsnorm, rmsnorm_quant
 
-__all__ = ["append_cache", "append_kv", "paged_decode", "paged_prefill", "rmsnorm"]
+__all__ = [
+    "add_rmsnorm",
+    "add_rmsnorm_quant",
+    "append_cache",
+    "append_kv",
+    "paged_decode",
+    "paged_prefill",
+    "rmsnorm",
+    "rmsnorm_quant",
+    "rope_append_kv",
+]

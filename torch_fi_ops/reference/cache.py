@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from .norm import rmsnorm
+
 
 @torch.no_grad()
 def append_cache(x: Tensor, cache: Tensor, slots: Tensor, *, scale: Tensor | None = None) -> None:
@@ -36,3 +38,39 @@ def append_kv(
     k_pool, v_pool = kv_cache.unbind(1) if v_cache is None else (kv_cache, v_cache)
     append_cache(k, k_pool, slots, scale=k_scale)
     append_cache(v, v_pool, slots, scale=v_scale)
+
+
+@torch.no_grad()
+def rope_append_kv(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kv_cache: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    *,
+    v_cache: Tensor | None = None,
+    interleaved: bool = False,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 1e-6,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+) -> Tensor:
+    """Normalise and rotate each head of q and k with one rounding, append k and v, and return q."""
+    wide = torch.promote_types(q.dtype, torch.float32)
+    half = cos_sin.shape[1] // 2
+    angles = cos_sin[positions, None].to(wide)
+    cos, sin = angles[..., :half], angles[..., half:]
+    first = slice(0, 2 * half, 2) if interleaved else slice(0, half)
+    second = slice(1, 2 * half, 2) if interleaved else slice(half, 2 * half)
+
+    def rotate(x: Tensor, weight: Tensor | None) -> Tensor:
+        x = x.to(wide, copy=True) if weight is None else rmsnorm(x.to(wide), weight, eps)
+        a, b = x[..., first], x[..., second]
+        x[..., first], x[..., second] = a * cos - b * sin, b * cos + a * sin
+        return x
+
+    append_kv(rotate(k, k_norm), v, kv_cache, slots, v_cache=v_cache, k_scale=k_scale, v_scale=v_scale)
+    return rotate(q, q_norm).to(q.dtype)
