@@ -54,16 +54,22 @@ class Request:
         return len(self.output) == self.max_new_tokens or self.output[-1] in self.stop_tokens
 
 
-def compile_layer() -> Callable[..., Tensor]:
+def compile_layer() -> Callable[..., tuple[Tensor, Tensor]]:
     """Compiles one layer for every batch size. Weights are inputs, so all layers share the code."""
     compiled = torch.compile(Layer.forward, fullgraph=True)
 
     def run_layer(
-        layer: Layer, x: Tensor, cos_sin: Tensor, batch: Batch, kv_cache: Tensor, workspace: fi.Workspace
-    ) -> Tensor:
-        for tensor in x, cos_sin, *batch.tensors():
+        layer: Layer,
+        x: Tensor,
+        residual: Tensor,
+        cos_sin: Tensor,
+        batch: Batch,
+        kv_cache: Tensor,
+        workspace: fi.Workspace,
+    ) -> tuple[Tensor, Tensor]:
+        for tensor in x, residual, *batch.tensors():
             torch._dynamo.mark_dynamic(tensor, 0)
-        return compiled(layer, x, cos_sin, batch, kv_cache, workspace)
+        return compiled(layer, x, residual, cos_sin, batch, kv_cache, workspace)
 
     return run_layer
 

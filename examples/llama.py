@@ -1,4 +1,4 @@
-"""A Llama decoder whose attention, cache writes and norms are torch_fi_ops."""
+"""A Llama decoder whose attention, RoPE, cache writes and norms are torch_fi_ops."""
 
 import math
 from collections.abc import Callable
@@ -70,12 +70,6 @@ def rope_table(config: Config) -> Tensor:
     return torch.cat([angles.cos(), angles.sin()], dim=-1)
 
 
-def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
-    cos, sin = cos_sin[:, None].chunk(2, dim=-1)
-    a, b = x.chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
-
-
 class Layer(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -88,24 +82,31 @@ class Layer(nn.Module):
         self.down = nn.Linear(c.intermediate, c.hidden, bias=False)
 
     def forward(
-        self, x: Tensor, cos_sin: Tensor, batch: Batch, kv_cache: Tensor, workspace: fi.Workspace
-    ) -> Tensor:
+        self,
+        x: Tensor,
+        residual: Tensor,
+        cos_sin: Tensor,
+        batch: Batch,
+        kv_cache: Tensor,
+        workspace: fi.Workspace,
+    ) -> tuple[Tensor, Tensor]:
+        """The hidden state comes and goes as `x + residual`, so that the next norm does the addition."""
         c = self.config
-        qkv = self.qkv(fi.rmsnorm(x, self.attention_norm, c.eps)).unflatten(-1, (-1, c.head_dim))
-        q, k, v = qkv.split([c.heads, c.kv_heads, c.kv_heads], dim=1)
-        fi.append_kv(rotate(k, cos_sin), v, kv_cache, batch.slots)
+        x, residual = fi.add_rmsnorm(x, residual, self.attention_norm, c.eps)
+        q, k, v = self.qkv(x).unflatten(-1, (-1, c.head_dim)).split([c.heads, c.kv_heads, c.kv_heads], dim=1)
+        q = fi.rope_append_kv(q, k, v, kv_cache, batch.slots, batch.positions, cos_sin)
 
-        paged = rotate(q, cos_sin), kv_cache[:, 0], kv_cache[:, 1], batch.block_tables, batch.seq_lens
+        paged = q, kv_cache[:, 0], kv_cache[:, 1], batch.block_tables, batch.seq_lens
         if batch.cu_seqlens_q is None:
             attended = fi.paged_decode(*paged, window_left=c.window_left, workspace=workspace)
         else:
             attended = fi.paged_prefill(
                 *paged, batch.cu_seqlens_q, batch.max_q_len, window_left=c.window_left, workspace=workspace
             )
-        x = x + self.out(attended.flatten(1))
 
-        gate, up = self.gate_up(fi.rmsnorm(x, self.mlp_norm, c.eps)).chunk(2, dim=-1)
-        return x + self.down(F.silu(gate) * up)
+        x, residual = fi.add_rmsnorm(self.out(attended.flatten(1)), residual, self.mlp_norm, c.eps)
+        gate, up = self.gate_up(x).chunk(2, dim=-1)
+        return self.down(F.silu(gate) * up), residual
 
 
 class Llama(nn.Module):
@@ -136,13 +137,15 @@ class Llama(nn.Module):
         batch: Batch,
         cache: list[Tensor],
         workspace: fi.Workspace,
-        run_layer: Callable[..., Tensor] = Layer.forward,
+        run_layer: Callable[..., tuple[Tensor, Tensor]] = Layer.forward,
     ) -> Tensor:
         """Appends the batch to the cache and returns each request's next-token logits, `[B, vocab]`."""
         x = F.embedding(batch.tokens, self.embedding)
-        cos_sin = F.embedding(batch.positions, self.cos_sin)
+        residual = torch.zeros_like(x)
         for layer, kv_cache in zip(self.layers, cache, strict=True):
-            x = run_layer(layer, x, cos_sin, batch, kv_cache, workspace)
+            x, residual = run_layer(layer, x, residual, self.cos_sin, batch, kv_cache, workspace)
         if batch.cu_seqlens_q is not None:
-            x = x[batch.cu_seqlens_q[1:] - 1]
-        return self.head(fi.rmsnorm(x, self.norm, self.config.eps))
+            last = batch.cu_seqlens_q[1:] - 1
+            x, residual = x[last], residual[last]
+        x, _ = fi.add_rmsnorm(x, residual, self.norm, self.config.eps)
+        return self.head(x)

@@ -37,8 +37,8 @@ TINY = checkpoint.PRESETS["tiny"]
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 
 REFERENCE_OPS = SimpleNamespace(
-    rmsnorm=reference.rmsnorm,
-    append_kv=reference.append_kv,
+    add_rmsnorm=reference.add_rmsnorm,
+    rope_append_kv=reference.rope_append_kv,
     paged_decode=lambda *args, workspace, **options: reference.paged_decode(*args, **options),
     paged_prefill=lambda *args, workspace, **options: reference.paged_prefill(*args, **options),
 )
