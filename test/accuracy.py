@@ -50,6 +50,24 @@ def inaccuracy(actual, plain, exact, log_of=None):
     return _report(~right, actual, exact, allowed)
 
 
+def fp8_inaccuracy(actual, plain):
+    """Says where FP8 values differ by more than a tie that fell the other way, or returns None.
+
+    Such a tie moves a value by one step, and is rare. Rounding in the wrong direction is not.
+    """
+
+    def rank(tensor):
+        codes = bits(tensor).short()
+        return torch.where(codes < 128, codes, 128 - codes)
+
+    steps = (rank(actual) - rank(plain)).abs()
+    actual, plain = actual.float(), plain.float()
+    steps[actual.isnan() & plain.isnan()] = 0
+    allowed = 1 if steps.count_nonzero() <= 2 + steps.numel() // 100 else 0
+    wrong = (steps > allowed) | (actual.isfinite() != plain.isfinite())
+    return _report(wrong, actual, plain, torch.zeros(()))
+
+
 def difference(actual, expected):
     """Says where the bits differ, or returns None. All NaNs count as one."""
     wrong = bits(actual) != bits(expected)

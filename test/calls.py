@@ -4,7 +4,7 @@ import random
 from functools import cache
 
 import torch
-from accuracy import RoundedProducts, difference, inaccuracy
+from accuracy import RoundedProducts, difference, fp8_inaccuracy, inaccuracy
 from buffers import POISON, Buffer, poisoned
 
 import torch_fi_ops as fi
@@ -134,6 +134,8 @@ class Call:
                 problem = f"should be {describe({name: plain})}, and is {describe({name: actual})}"
             elif self.case.bitwise or not actual.is_floating_point():
                 problem = difference(actual, plain)
+            elif actual.element_size() == 1:
+                problem = fp8_inaccuracy(actual, plain)
             else:
                 problem = inaccuracy(actual, plain, self.exact[name], self.dtype if name == "lse" else None)
             self._fail_on(name, problem)

@@ -1,11 +1,11 @@
-"""Cache writes: rounding to FP8, and slots outside the cache."""
+"""Cache writes: rounding to FP8, RoPE, and slots and positions out of range."""
 
 import math
 
 import pytest
 import torch
 from calls import Call
-from cases import APPEND_CACHE, APPEND_KV
+from cases import APPEND_CACHE, APPEND_KV, ROPE_APPEND_KV
 from cases.case import FP8, HALVES
 
 import torch_fi_ops as fi
@@ -28,7 +28,7 @@ def test_fp8_stores_x_over_scale_saturated(device):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("case", [APPEND_CACHE, APPEND_KV], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [APPEND_CACHE, APPEND_KV, ROPE_APPEND_KV], ids=lambda case: case.name)
 @pytest.mark.parametrize("slot", [48, 2**31 - 1, 2**32 + 1], ids=["just past", "far past", "wraps"])
 def test_slot_past_the_cache(case, slot, device):
     """The CPU raises, and the GPU skips it. The cache has 48 slots."""
@@ -41,3 +41,67 @@ def test_slot_past_the_cache(case, slot, device):
         call.check_nothing_written("with a bad slot")
     else:
         call.run().check()
+
+
+@pytest.mark.parametrize(
+    ("interleaved", "expected"),
+    [(False, [-3, 2, 1, 4, 5, 6]), (True, [-2, 1, 3, 4, 5, 6])],
+    ids=["halves", "interleaved"],
+)
+def test_rope_turns_the_first_pair_by_a_right_angle(interleaved, expected, device):
+    x = torch.arange(1.0, 7.0).view(1, 1, 6).to(device)
+    cache, zero = x.new_empty(1, 2, 1, 1, 6), torch.tensor([0], device=device)
+    out = fi.rope_append_kv(x, x, x, cache, zero, zero, x.new_tensor([[0, 1, 1, 0]]), interleaved=interleaved)
+    assert out.flatten().tolist() == expected
+    assert cache.view(2, 6).tolist() == [expected, [1, 2, 3, 4, 5, 6]]
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("interleaved", [False, True], ids=["halves", "interleaved"])
+@pytest.mark.parametrize(
+    ("dim", "rotary_dim"), [(2, 2), (64, 0), (64, 16), (80, 20), (96, 96), (128, 64), (128, 128), (512, 512)]
+)
+def test_rope_in_place_in_a_fused_projection(dim, rotary_dim, interleaved, device):
+    options = {"interleaved": interleaved, "q_norm": "same", "k_norm": "same"}
+    call = Call(ROPE_APPEND_KV, ROPE_APPEND_KV.make(dim=dim, rotary_dim=rotary_dim, **options), device)
+    first = call.run().check()
+    call.reset()
+    parts = [call.arguments[name] for name in "qkv"]
+    qkv = torch.cat(parts, 1)
+    q, k, v = qkv.split([part.shape[1] for part in parts], 1)
+    fi.rope_append_kv(**call.arguments | {"q": q, "k": k, "v": v}, out=q)
+    call.check_same_bits(first, q, when="in place")
+    assert torch.equal(k, parts[1]) and torch.equal(v, parts[2])
+
+
+@pytest.mark.sanitize
+def test_rope_with_any_one_tensor_misaligned(device):
+    values = ROPE_APPEND_KV.values("full")
+    for name in Call(ROPE_APPEND_KV, values, "cpu").buffers:
+        Call(ROPE_APPEND_KV, values, device, layout={name: "odd"}).run().check()
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    "keywords", [{"batch": 0, "spare_rows": 3}, {"q_heads": 0}, {"heads": 0}], ids=["slots", "q", "kv"]
+)
+def test_rope_with_one_part_empty(keywords, device):
+    Call(ROPE_APPEND_KV, ROPE_APPEND_KV.make(**keywords), device).run().check()
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("position", [-1, 50, 2**32 + 1], ids=["negative", "just past", "wraps"])
+def test_position_outside_the_table(position, device):
+    """The CPU raises, and the GPU gives NaN in that token's q and key. The table has 50 rows."""
+    values = ROPE_APPEND_KV.make(batch=3) | {"slots": torch.tensor([5, 6, 7])}
+    call = Call(ROPE_APPEND_KV, values, device)
+    expected = call.run().check()
+    call.reset()
+    call.buffers["positions"].load(values["positions"].index_fill(0, torch.tensor(1), position))
+    if device == "cpu":
+        with pytest.raises(ValueError, match=rf"rope_append_kv: positions\[1\] is {position}, .* 50 rows"):
+            call.run()
+        call.check_nothing_written("with a bad position")
+    else:
+        expected["out"][1] = expected["kv_cache"][0, 0, 6] = math.nan
+        call.run().check_same_bits(expected, when="with a bad position")

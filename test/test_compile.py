@@ -6,7 +6,9 @@ from unittest import mock
 import pytest
 import torch
 from calls import Call
-from cases import every_variant
+from cases import RMSNORM_QUANT, every_variant
+from cases.case import FP8
+from cases.norm import E5M2
 
 import torch_fi_ops as fi
 
@@ -41,7 +43,11 @@ def test_opcheck(case, variant, form, device):
     overload, keywords = call.entry_point(form)
     positional = [arg.name for arg in overload._schema.arguments if not arg.kwarg_only]
     args = tuple(keywords.pop(name) for name in positional if name in keywords)
-    torch.library.opcheck(overload, args, keywords)
+    checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    # The schema check cannot compare FP8 arguments. `Call.read` also sees a write to an input.
+    if not any(isinstance(x, torch.Tensor) and x.dtype in (FP8, E5M2) for x in keywords.values()):
+        checks.append("test_schema")
+    torch.library.opcheck(overload, args, keywords, test_utils=checks)
 
 
 @every_variant(variants=["bare", "full"], forms=["wrapper", "wrapper-out"])
@@ -102,3 +108,19 @@ def test_clones_survive_writes_in_place(device):
     cache, slots = x.new_zeros(1, 2, 64), torch.arange(2, device=device)
     old_x, old_cache = torch.compile(step, fullgraph=True)(x, x.new_ones(64), cache, slots)
     assert [t.cpu().unique().tolist() for t in (old_x, x, old_cache, cache)] == [[2], [1], [0], [1]]
+
+
+def test_clone_survives_an_add_norm_in_place(device):
+    def step(x, weight):
+        residual = x.clone()
+        fi.add_rmsnorm(x, residual, weight, out=x, new_residual=residual)
+        return residual
+
+    x = torch.full((2, 64), 2.0, dtype=torch.bfloat16, device=device)
+    residual = torch.compile(step, fullgraph=True)(x, x.new_ones(64))
+    assert [t.cpu().unique().tolist() for t in (residual, x)] == [[4], [1]]
+
+
+def test_scales_follow_the_group_size():
+    call = Call(RMSNORM_QUANT, RMSNORM_QUANT.values("groups"), "cpu")
+    call.check(compiled(fi.rmsnorm_quant, dynamic=True)(call.arguments))

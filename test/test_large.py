@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from calls import Call, shared_workspace
-from cases import APPEND_CACHE, APPEND_KV, RMSNORM
+from cases import ADD_RMSNORM_QUANT, APPEND_CACHE, APPEND_KV, RMSNORM, ROPE_APPEND_KV
 
 import torch_fi_ops as fi
 
@@ -34,6 +34,10 @@ def test_pages_past_32_bit_offsets(device):
     assert [cache[page, 1].cpu().unique().tolist() for page in pages] == [[2], [4], [12]]
     assert fi.paged_prefill(*paged, slots.new_tensor([0, 1]), 1).cpu().unique().tolist() == [6]
 
+    half_turn = v.new_tensor([[-1] * 64 + [0] * 64])
+    fi.rope_append_kv(v, v, v, cache, slots, torch.zeros_like(slots), half_turn)
+    assert [cache[page].cpu().unique().tolist() for page in pages] == [[-1, 1], [-2, 2], [-6, 6]]
+
 
 def test_strides_past_32_bits(device):
     """Rows of q and x, and heads of a cache, that lie 2^32 elements apart."""
@@ -58,6 +62,11 @@ def test_norm_of_more_than_2_to_the_31_elements():
     fi.rmsnorm(x, x.new_ones(4096), out=x)
     assert [bound.item() for part in (x[:-1], x[-1]) for bound in part.aminmax()] == [1, 1, -1, -1]
 
+    x[-1] = 0
+    q, scales, _ = fi.add_rmsnorm_quant(x, x, x.new_ones(4096), group_size=128, new_residual=x)
+    for result, expected in ((x, [2, 0]), (q, [448, 0]), (scales, [1 / 448, 0])):
+        assert result[-2:, -1].cpu().float().tolist() == pytest.approx(expected, rel=1e-5)
+
 
 @pytest.mark.parametrize("op", ["paged_decode", "paged_prefill"])
 def test_attention_on_65536_requests(op, device):
@@ -75,8 +84,14 @@ def test_attention_on_65536_requests(op, device):
 
 @pytest.mark.parametrize(
     ("case", "keywords"),
-    [(APPEND_CACHE, {"entry": (8,)}), (APPEND_KV, {"heads": 1, "dim": 8}), (RMSNORM, {"hidden": 8})],
-    ids=["append_cache", "append_kv", "rmsnorm"],
+    [
+        (APPEND_CACHE, {"entry": (8,)}),
+        (APPEND_KV, {"heads": 1, "dim": 8}),
+        (ROPE_APPEND_KV, {"q_heads": 1, "heads": 1, "dim": 16}),
+        (RMSNORM, {"hidden": 8}),
+        (ADD_RMSNORM_QUANT, {"hidden": 8}),
+    ],
+    ids=["append_cache", "append_kv", "rope_append_kv", "rmsnorm", "add_rmsnorm_quant"],
 )
 def test_70000_rows(case, keywords, device):
     Call(case, case.make(batch=70_000, **keywords), device).run().check()

@@ -235,9 +235,10 @@ weight too short -> rmsnorm: weight has shape [319], but must have shape [320]
 weight of another 16-bit type -> rmsnorm: weight is float16, but must be bfloat16 or float32
 eps negative -> rmsnorm: eps is -1e-06, but must be finite and not negative
 eps NaN -> rmsnorm: eps is nan, but must be finite and not negative
+weight_bias infinite -> rmsnorm: weight_bias is inf, but must be finite
 out with too few rows -> rmsnorm: out has shape [2, 4, 320], but must have shape [3, 4, 320]
-out one row into x -> rmsnorm: out overlaps x, but must have memory of its own
 out in fp32 -> rmsnorm: out is float32, but must be bfloat16
+out one row into x -> rmsnorm: out overlaps x, but must have memory of its own
 x in torch.float64 -> rmsnorm: x is float64, but must be float16, bfloat16 or float32
 x with a last stride of 2 -> rmsnorm: x has strides [2560, 640, 2], but its last stride must be 1
 weight in torch.float64 -> rmsnorm: weight is float64, but must be bfloat16 or float32
@@ -246,4 +247,197 @@ out in torch.float64 -> rmsnorm: out is float64, but must be bfloat16
 out with more dimensions -> rmsnorm: out has shape [1, 1, 3, 4, 320], but must have shape [3, 4, 320]
 out with a last stride of 2 -> rmsnorm: out has strides [2560, 640, 2], but its last stride must be 1
 out broadcast -> rmsnorm: out has strides [0, 320, 1], but is written, so its elements must not overlap
+""")
+PINS["rope_append_kv"] = Expect("""\
+fi::rope_append_kv(Tensor q, Tensor k, Tensor v, Tensor(a!) kv_cache, Tensor slots, Tensor positions, Tensor cos_sin, *, Tensor(b!)? v_cache=None, bool interleaved=False, Tensor? q_norm=None, Tensor? k_norm=None, float eps=9.9999999999999995e-07, Tensor? k_scale=None, Tensor? v_scale=None) -> Tensor
+fi::rope_append_kv.out(Tensor q, Tensor k, Tensor v, Tensor(a!) kv_cache, Tensor slots, Tensor positions, Tensor cos_sin, *, Tensor(b!)? v_cache=None, bool interleaved=False, Tensor? q_norm=None, Tensor? k_norm=None, float eps=9.9999999999999995e-07, Tensor? k_scale=None, Tensor? v_scale=None, Tensor(c!) out) -> ()
+
+k with more dimensions -> rope_append_kv: k has shape [1, 1, 9, 2, 64], but must be [T, Hkv, D]
+v with fewer rows -> rope_append_kv: v has shape [8, 2, 48], but must have shape [9, 2, 48]
+v with fewer heads -> rope_append_kv: v has shape [9, 1, 48], but must have shape [9, 2, 48]
+v of another 16-bit type -> rope_append_kv: v is float16, but must be bfloat16
+kv_cache with narrower heads -> rope_append_kv: kv_cache has shape [3, 16, 2, 56], but must have shape [3, 16, 2, 64]
+kv_cache of K alone with no v_cache -> rope_append_kv: kv_cache has shape [3, 16, 2, 64], but must be [pages, 2, page_size, Hkv, D] without v_cache
+kv_cache in three parts -> rope_append_kv: kv_cache has shape [3, 3, 16, 2, 64], but must be [pages, 2, page_size, Hkv, D] without v_cache
+v narrower than the pool it shares with k -> rope_append_kv: v has shape [9, 2, 48], but must have shape [9, 2, 64]
+v_cache on top of kv_cache -> rope_append_kv: v_cache overlaps kv_cache, but must have memory of its own
+v_cache alone in FP8 -> rope_append_kv: v_cache is float8_e4m3fn, but must be bfloat16
+v_cache with fewer pages -> rope_append_kv: v_cache has shape [2, 16, 2, 48], but must have shape [3, 16, 2, 48]
+v_cache with smaller pages -> rope_append_kv: v_cache has shape [3, 15, 2, 48], but must have shape [3, 16, 2, 48]
+v_cache with narrower heads -> rope_append_kv: v_cache has shape [3, 16, 2, 40], but must have shape [3, 16, 2, 48]
+slots for more rows than there are -> rope_append_kv: slots has 10 entries, but k has only 9 rows
+k_scale of three elements -> rope_append_kv: k_scale has shape [3], but must have one element or shape [2]
+v_scale empty -> rope_append_kv: v_scale has shape [0], but must have one element or shape [2]
+q with more dimensions -> rope_append_kv: q has shape [1, 9, 6, 64], but must be [T, Hq, D]
+q with an odd head size -> rope_append_kv: q has head size 63, but needs an even one from 2 to 512
+q with a head size of 514 -> rope_append_kv: q has head size 514, but needs an even one from 2 to 512
+k with fewer rows than q -> rope_append_kv: k has shape [8, 2, 64], but must have shape [9, 2, 64]
+k with narrower heads than q -> rope_append_kv: k has shape [9, 2, 56], but must have shape [9, 2, 64]
+k of another 16-bit type -> rope_append_kv: k is float16, but must be bfloat16
+v with an odd head size -> rope_append_kv: v has head size 47, but needs an even one from 2 to 512
+positions too short -> rope_append_kv: positions has shape [8], but must have shape [9]
+cos_sin of an odd width -> rope_append_kv: cos_sin has 31 columns, but needs an even number up to the head size 64
+cos_sin wider than a head -> rope_append_kv: cos_sin has 66 columns, but needs an even number up to the head size 64
+cos_sin of another 16-bit type -> rope_append_kv: cos_sin is float16, but must be bfloat16 or float32
+q_norm too short -> rope_append_kv: q_norm has shape [63], but must have shape [64]
+k_norm of another 16-bit type -> rope_append_kv: k_norm is float16, but must be bfloat16 or float32
+eps negative -> rope_append_kv: eps is -1e-06, but must be finite and not negative
+out with too few heads -> rope_append_kv: out has shape [9, 5, 64], but must have shape [9, 6, 64]
+out in fp32 -> rope_append_kv: out is float32, but must be bfloat16
+out on top of k -> rope_append_kv: out overlaps k, but must have memory of its own
+q in torch.float64 -> rope_append_kv: q is float64, but must be float16, bfloat16 or float32
+q with a last stride of 2 -> rope_append_kv: q has strides [768, 128, 2], but its last stride must be 1
+k in torch.float64 -> rope_append_kv: k is float64, but must be bfloat16
+k with a last stride of 2 -> rope_append_kv: k has strides [256, 128, 2], but its last stride must be 1
+v in torch.float64 -> rope_append_kv: v is float64, but must be bfloat16
+v with more dimensions -> rope_append_kv: v has shape [1, 1, 9, 2, 48], but must be [T, Hkv, Dv]
+v with a last stride of 2 -> rope_append_kv: v has strides [192, 96, 2], but its last stride must be 1
+kv_cache in torch.float64 -> rope_append_kv: kv_cache is float64, but must be bfloat16 or float8_e4m3fn
+kv_cache with more dimensions -> rope_append_kv: kv_cache has shape [1, 1, 3, 16, 2, 64], but must be [pages, page_size, Hkv, D] when v_cache is given
+kv_cache with a last stride of 2 -> rope_append_kv: kv_cache has strides [4096, 256, 128, 2], but its last stride must be 1
+kv_cache broadcast -> rope_append_kv: kv_cache has strides [0, 128, 64, 1], but is written, so its elements must not overlap
+slots in torch.int16 -> rope_append_kv: slots is int16, but must be int32 or int64
+slots with more dimensions -> rope_append_kv: slots has shape [1, 1, 7], but must be a vector
+v_cache in torch.float64 -> rope_append_kv: v_cache is float64, but must be bfloat16
+v_cache with more dimensions -> rope_append_kv: v_cache has shape [1, 1, 3, 16, 2, 48], but must have shape [3, 16, 2, 48]
+v_cache with a last stride of 2 -> rope_append_kv: v_cache has strides [3072, 192, 96, 2], but its last stride must be 1
+v_cache broadcast -> rope_append_kv: v_cache has strides [0, 96, 48, 1], but is written, so its elements must not overlap
+k_scale in torch.float64 -> rope_append_kv: k_scale is float64, but must be float32
+k_scale with more dimensions -> rope_append_kv: k_scale has shape [1, 1, 2], but must have one element or shape [2]
+v_scale in torch.float64 -> rope_append_kv: v_scale is float64, but must be float32
+positions in torch.int16 -> rope_append_kv: positions is int16, but must be int32 or int64
+positions with more dimensions -> rope_append_kv: positions has shape [1, 1, 9], but must be a vector
+cos_sin in torch.float64 -> rope_append_kv: cos_sin is float64, but must be bfloat16 or float32
+cos_sin with more dimensions -> rope_append_kv: cos_sin has shape [1, 1, 50, 32], but must be [positions, rotary_dim]
+cos_sin with a last stride of 2 -> rope_append_kv: cos_sin has strides [64, 2], but its last stride must be 1
+q_norm in torch.float64 -> rope_append_kv: q_norm is float64, but must be bfloat16 or float32
+q_norm with more dimensions -> rope_append_kv: q_norm has shape [1, 1, 64], but must have shape [64]
+k_norm in torch.float64 -> rope_append_kv: k_norm is float64, but must be bfloat16 or float32
+k_norm with more dimensions -> rope_append_kv: k_norm has shape [1, 1, 64], but must have shape [64]
+out in torch.float64 -> rope_append_kv: out is float64, but must be bfloat16
+out with more dimensions -> rope_append_kv: out has shape [1, 1, 9, 6, 64], but must have shape [9, 6, 64]
+out with a last stride of 2 -> rope_append_kv: out has strides [768, 128, 2], but its last stride must be 1
+out broadcast -> rope_append_kv: out has strides [0, 64, 1], but is written, so its elements must not overlap
+""")
+PINS["add_rmsnorm"] = Expect("""\
+fi::add_rmsnorm(Tensor x, Tensor residual, Tensor weight, float eps=9.9999999999999995e-07, *, float weight_bias=0.) -> (Tensor, Tensor)
+fi::add_rmsnorm.out(Tensor x, Tensor residual, Tensor weight, float eps=9.9999999999999995e-07, *, float weight_bias=0., Tensor(a!) out, Tensor(b!) new_residual) -> ()
+
+x a scalar -> add_rmsnorm: x has shape [], but must be [..., hidden]
+weight too short -> add_rmsnorm: weight has shape [319], but must have shape [320]
+weight of another 16-bit type -> add_rmsnorm: weight is float16, but must be bfloat16 or float32
+eps negative -> add_rmsnorm: eps is -1e-06, but must be finite and not negative
+eps NaN -> add_rmsnorm: eps is nan, but must be finite and not negative
+weight_bias infinite -> add_rmsnorm: weight_bias is inf, but must be finite
+out with too few rows -> add_rmsnorm: out has shape [2, 4, 320], but must have shape [3, 4, 320]
+out in fp32 -> add_rmsnorm: out is float32, but must be bfloat16
+out one row into x -> add_rmsnorm: out overlaps x, but must have memory of its own
+residual with too few rows -> add_rmsnorm: residual has shape [2, 4, 320], but must have shape [3, 4, 320]
+residual in fp32 -> add_rmsnorm: residual is float32, but must be bfloat16
+new_residual with too few rows -> add_rmsnorm: new_residual has shape [2, 4, 320], but must have shape [3, 4, 320]
+new_residual in fp32 -> add_rmsnorm: new_residual is float32, but must be bfloat16
+new_residual one row into residual -> add_rmsnorm: new_residual overlaps residual, but must have memory of its own
+new_residual on top of out -> add_rmsnorm: new_residual overlaps out, but must have memory of its own
+x in torch.float64 -> add_rmsnorm: x is float64, but must be float16, bfloat16 or float32
+x with a last stride of 2 -> add_rmsnorm: x has strides [2560, 640, 2], but its last stride must be 1
+residual in torch.float64 -> add_rmsnorm: residual is float64, but must be bfloat16
+residual with more dimensions -> add_rmsnorm: residual has shape [1, 1, 3, 4, 320], but must have shape [3, 4, 320]
+residual with a last stride of 2 -> add_rmsnorm: residual has strides [2560, 640, 2], but its last stride must be 1
+weight in torch.float64 -> add_rmsnorm: weight is float64, but must be bfloat16 or float32
+weight with more dimensions -> add_rmsnorm: weight has shape [1, 1, 320], but must have shape [320]
+out in torch.float64 -> add_rmsnorm: out is float64, but must be bfloat16
+out with more dimensions -> add_rmsnorm: out has shape [1, 1, 3, 4, 320], but must have shape [3, 4, 320]
+out with a last stride of 2 -> add_rmsnorm: out has strides [2560, 640, 2], but its last stride must be 1
+out broadcast -> add_rmsnorm: out has strides [0, 320, 1], but is written, so its elements must not overlap
+new_residual in torch.float64 -> add_rmsnorm: new_residual is float64, but must be bfloat16
+new_residual with more dimensions -> add_rmsnorm: new_residual has shape [1, 1, 3, 4, 320], but must have shape [3, 4, 320]
+new_residual with a last stride of 2 -> add_rmsnorm: new_residual has strides [2560, 640, 2], but its last stride must be 1
+new_residual broadcast -> add_rmsnorm: new_residual has strides [0, 320, 1], but is written, so its elements must not overlap
+""")
+PINS["rmsnorm_quant"] = Expect("""\
+fi::rmsnorm_quant(Tensor x, Tensor weight, float eps=9.9999999999999995e-07, *, Tensor? scale=None, SymInt group_size=0, ScalarType? dtype=None, float weight_bias=0.) -> (Tensor, Tensor)
+fi::rmsnorm_quant.out(Tensor x, Tensor weight, float eps=9.9999999999999995e-07, *, Tensor? scale=None, SymInt group_size=0, ScalarType? dtype=None, float weight_bias=0., Tensor(a!) q, Tensor(b!) scales) -> ()
+
+x a scalar -> rmsnorm_quant: x has shape [], but must be [..., hidden]
+weight too short -> rmsnorm_quant: weight has shape [319], but must have shape [320]
+weight of another 16-bit type -> rmsnorm_quant: weight is float16, but must be bfloat16 or float32
+eps negative -> rmsnorm_quant: eps is -1e-06, but must be finite and not negative
+eps NaN -> rmsnorm_quant: eps is nan, but must be finite and not negative
+weight_bias infinite -> rmsnorm_quant: weight_bias is inf, but must be finite
+q with too few rows -> rmsnorm_quant: q has shape [2, 4, 320], but must have shape [3, 4, 320]
+q in fp32 -> rmsnorm_quant: q is float32, but must be float8_e4m3fn or float8_e5m2
+x with empty rows -> rmsnorm_quant: x has shape [3, 4, 0], but a row needs an element to have a scale
+scale of two elements -> rmsnorm_quant: scale has shape [2], but must have one element
+group_size with a scale -> rmsnorm_quant: group_size is 64, but must be 0 when scale is given
+group_size negative -> rmsnorm_quant: group_size is -64, but must divide the hidden size 320, or be 0 for a scale per row
+group_size that leaves a remainder -> rmsnorm_quant: group_size is 128, but must divide the hidden size 320, or be 0 for a scale per row
+dtype int8 -> rmsnorm_quant: dtype is int8, but must be float8_e4m3fn or float8_e5m2
+dtype of another FP8 family -> rmsnorm_quant: dtype is an unsupported dtype, but must be float8_e4m3fn or float8_e5m2
+q in e4m3 against dtype -> rmsnorm_quant: q is float8_e4m3fn, but dtype asks for float8_e5m2
+q on top of x -> rmsnorm_quant: q overlaps x, but must have memory of its own
+scales without a last dimension -> rmsnorm_quant: scales has shape [3, 4], but must have shape [3, 4, 1]
+scales for rows and not groups -> rmsnorm_quant: scales has shape [3, 4, 1], but must have shape [3, 4, 5]
+scales on top of scale -> rmsnorm_quant: scales overlaps scale, but must have memory of its own
+x in torch.float64 -> rmsnorm_quant: x is float64, but must be float16, bfloat16 or float32
+x with a last stride of 2 -> rmsnorm_quant: x has strides [2560, 640, 2], but its last stride must be 1
+weight in torch.float64 -> rmsnorm_quant: weight is float64, but must be bfloat16 or float32
+weight with more dimensions -> rmsnorm_quant: weight has shape [1, 1, 320], but must have shape [320]
+scale in torch.float64 -> rmsnorm_quant: scale is float64, but must be float32
+q in torch.float64 -> rmsnorm_quant: q is float64, but must be float8_e4m3fn or float8_e5m2
+q with more dimensions -> rmsnorm_quant: q has shape [1, 1, 3, 4, 320], but must have shape [3, 4, 320]
+q with a last stride of 2 -> rmsnorm_quant: q has strides [2560, 640, 2], but its last stride must be 1
+q broadcast -> rmsnorm_quant: q has strides [0, 320, 1], but is written, so its elements must not overlap
+scales in torch.float64 -> rmsnorm_quant: scales is float64, but must be float32
+scales with more dimensions -> rmsnorm_quant: scales has shape [1, 1, 3, 4, 1], but must have shape [3, 4, 1]
+scales broadcast -> rmsnorm_quant: scales has strides [0, 1, 1], but is written, so its elements must not overlap
+""")
+PINS["add_rmsnorm_quant"] = Expect("""\
+fi::add_rmsnorm_quant(Tensor x, Tensor residual, Tensor weight, float eps=9.9999999999999995e-07, *, Tensor? scale=None, SymInt group_size=0, ScalarType? dtype=None, float weight_bias=0.) -> (Tensor, Tensor, Tensor)
+fi::add_rmsnorm_quant.out(Tensor x, Tensor residual, Tensor weight, float eps=9.9999999999999995e-07, *, Tensor? scale=None, SymInt group_size=0, ScalarType? dtype=None, float weight_bias=0., Tensor(a!) q, Tensor(b!) scales, Tensor(c!) new_residual) -> ()
+
+x a scalar -> add_rmsnorm_quant: x has shape [], but must be [..., hidden]
+weight too short -> add_rmsnorm_quant: weight has shape [319], but must have shape [320]
+weight of another 16-bit type -> add_rmsnorm_quant: weight is float16, but must be bfloat16 or float32
+eps negative -> add_rmsnorm_quant: eps is -1e-06, but must be finite and not negative
+eps NaN -> add_rmsnorm_quant: eps is nan, but must be finite and not negative
+weight_bias infinite -> add_rmsnorm_quant: weight_bias is inf, but must be finite
+q with too few rows -> add_rmsnorm_quant: q has shape [2, 4, 320], but must have shape [3, 4, 320]
+q in fp32 -> add_rmsnorm_quant: q is float32, but must be float8_e4m3fn or float8_e5m2
+x with empty rows -> add_rmsnorm_quant: x has shape [3, 4, 0], but a row needs an element to have a scale
+scale of two elements -> add_rmsnorm_quant: scale has shape [2], but must have one element
+group_size with a scale -> add_rmsnorm_quant: group_size is 64, but must be 0 when scale is given
+group_size negative -> add_rmsnorm_quant: group_size is -64, but must divide the hidden size 320, or be 0 for a scale per row
+group_size that leaves a remainder -> add_rmsnorm_quant: group_size is 128, but must divide the hidden size 320, or be 0 for a scale per row
+dtype int8 -> add_rmsnorm_quant: dtype is int8, but must be float8_e4m3fn or float8_e5m2
+dtype of another FP8 family -> add_rmsnorm_quant: dtype is an unsupported dtype, but must be float8_e4m3fn or float8_e5m2
+q in e4m3 against dtype -> add_rmsnorm_quant: q is float8_e4m3fn, but dtype asks for float8_e5m2
+q on top of x -> add_rmsnorm_quant: q overlaps x, but must have memory of its own
+scales without a last dimension -> add_rmsnorm_quant: scales has shape [3, 4], but must have shape [3, 4, 1]
+scales for rows and not groups -> add_rmsnorm_quant: scales has shape [3, 4, 1], but must have shape [3, 4, 5]
+scales on top of scale -> add_rmsnorm_quant: scales overlaps scale, but must have memory of its own
+residual with too few rows -> add_rmsnorm_quant: residual has shape [2, 4, 320], but must have shape [3, 4, 320]
+residual in fp32 -> add_rmsnorm_quant: residual is float32, but must be bfloat16
+new_residual with too few rows -> add_rmsnorm_quant: new_residual has shape [2, 4, 320], but must have shape [3, 4, 320]
+new_residual in fp32 -> add_rmsnorm_quant: new_residual is float32, but must be bfloat16
+new_residual one row into residual -> add_rmsnorm_quant: new_residual overlaps residual, but must have memory of its own
+new_residual on top of q -> add_rmsnorm_quant: new_residual overlaps q, but must have memory of its own
+x in torch.float64 -> add_rmsnorm_quant: x is float64, but must be float16, bfloat16 or float32
+x with a last stride of 2 -> add_rmsnorm_quant: x has strides [2560, 640, 2], but its last stride must be 1
+residual in torch.float64 -> add_rmsnorm_quant: residual is float64, but must be bfloat16
+residual with more dimensions -> add_rmsnorm_quant: residual has shape [1, 1, 3, 4, 320], but must have shape [3, 4, 320]
+residual with a last stride of 2 -> add_rmsnorm_quant: residual has strides [2560, 640, 2], but its last stride must be 1
+weight in torch.float64 -> add_rmsnorm_quant: weight is float64, but must be bfloat16 or float32
+weight with more dimensions -> add_rmsnorm_quant: weight has shape [1, 1, 320], but must have shape [320]
+scale in torch.float64 -> add_rmsnorm_quant: scale is float64, but must be float32
+q in torch.float64 -> add_rmsnorm_quant: q is float64, but must be float8_e4m3fn or float8_e5m2
+q with more dimensions -> add_rmsnorm_quant: q has shape [1, 1, 3, 4, 320], but must have shape [3, 4, 320]
+q with a last stride of 2 -> add_rmsnorm_quant: q has strides [2560, 640, 2], but its last stride must be 1
+q broadcast -> add_rmsnorm_quant: q has strides [0, 320, 1], but is written, so its elements must not overlap
+scales in torch.float64 -> add_rmsnorm_quant: scales is float64, but must be float32
+scales with more dimensions -> add_rmsnorm_quant: scales has shape [1, 1, 3, 4, 1], but must have shape [3, 4, 1]
+scales broadcast -> add_rmsnorm_quant: scales has strides [0, 1, 1], but is written, so its elements must not overlap
+new_residual in torch.float64 -> add_rmsnorm_quant: new_residual is float64, but must be bfloat16
+new_residual with more dimensions -> add_rmsnorm_quant: new_residual has shape [1, 1, 3, 4, 320], but must have shape [3, 4, 320]
+new_residual with a last stride of 2 -> add_rmsnorm_quant: new_residual has strides [2560, 640, 2], but its last stride must be 1
+new_residual broadcast -> add_rmsnorm_quant: new_residual has strides [0, 320, 1], but is written, so its elements must not overlap
 """)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from calls import Call
-from cases import PAGED_DECODE, PAGED_PREFILL, RMSNORM
+from cases import PAGED_DECODE, PAGED_PREFILL, RMSNORM, RMSNORM_QUANT, ROPE_APPEND_KV
 
 from torch_fi_ops import reference
 
@@ -25,6 +25,38 @@ def test_rmsnorm_is_rms_norm():
     x, weight = RMSNORM.make(dtype=torch.float64).values()
     expected = F.rms_norm(x, weight.shape, weight + 1, 0.1)
     torch.testing.assert_close(reference.rmsnorm(x, weight, 0.1, weight_bias=1.0), expected)
+
+
+@pytest.mark.parametrize("group_size", [0, 64])
+def test_fp8_times_its_scales_is_the_norm(group_size):
+    x, weight = RMSNORM.make(dtype=torch.float32).values()
+    q, scales = reference.rmsnorm_quant(x, weight, group_size=group_size)
+    groups = q.float().unflatten(-1, (scales.shape[-1], -1))
+    assert groups.abs().amax(-1).unique().tolist() == [448]
+    restored = (groups * scales[..., None]).flatten(-2)
+    torch.testing.assert_close(restored, reference.rmsnorm(x, weight), rtol=2**-4, atol=1e-4)
+
+
+def test_rope_is_a_complex_product():
+    values = ROPE_APPEND_KV.make(dtype=torch.float64, interleaved=True, q_norm="same")
+    turns = torch.complex(*values["cos_sin"][values["positions"], None].chunk(2, -1))
+    pairs = F.rms_norm(values["q"], (64,), values["q_norm"], 1e-6).unflatten(-1, (-1, 2))
+    expected = torch.view_as_real(torch.view_as_complex(pairs) * turns).flatten(-2)
+    torch.testing.assert_close(reference.rope_append_kv(**values), expected)
+
+
+def test_check_allows_fp8_only_a_rare_step():
+    call = Call(RMSNORM_QUANT, RMSNORM_QUANT.make(), "cpu")
+
+    def lowered(count, steps):
+        codes = call.plain["q"].view(torch.uint8).clone()
+        codes[0, :count] -= steps
+        return {"q": codes.view(call.plain["q"].dtype)}
+
+    call.compare(lowered(1, 1))
+    for count, steps in ((1, 2), (100, 1)):
+        with pytest.raises(AssertionError, match="q is wrong in 1 of 3 rows"):
+            call.compare(lowered(count, steps))
 
 
 def test_check_notices_one_key_missing_from_a_long_request():

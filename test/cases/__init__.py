@@ -7,15 +7,19 @@ which `EXPECTTEST_ACCEPT=1 pytest test/test_pins.py` fills in.
 import pytest
 
 from .attention import PAGED_DECODE, PAGED_PREFILL
-from .cache import APPEND_CACHE, APPEND_KV
-from .norm import RMSNORM
+from .cache import APPEND_CACHE, APPEND_KV, ROPE_APPEND_KV
+from .norm import ADD_RMSNORM, ADD_RMSNORM_QUANT, RMSNORM, RMSNORM_QUANT
 
 CASES = [
     PAGED_DECODE,
     PAGED_PREFILL,
     APPEND_CACHE,
     APPEND_KV,
+    ROPE_APPEND_KV,
     RMSNORM,
+    ADD_RMSNORM,
+    RMSNORM_QUANT,
+    ADD_RMSNORM_QUANT,
 ]
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

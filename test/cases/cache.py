@@ -78,6 +78,43 @@ def make_append_kv(
     )
 
 
+def make_rope_append_kv(
+    *,
+    q_heads=6,
+    rotary_dim=None,
+    fp32_cos_sin=False,
+    positions_dtype=torch.int64,
+    q_norm=None,
+    k_norm=None,
+    interleaved=None,
+    eps=None,
+    seed=0,
+    **keywords,
+):
+    """`q_norm` and `k_norm` are None, "same" or "fp32". Other keywords are those of `make_append_kv`."""
+    values = make_append_kv(**keywords, seed=seed)
+    generator = torch.Generator().manual_seed(seed + 1000)
+    (tokens, _, dim), dtype = values["k"].shape, values["k"].dtype
+    angles = (
+        2 * math.pi * torch.rand(50, (dim if rotary_dim is None else rotary_dim) // 2, generator=generator)
+    )
+
+    def weight(kind):
+        return kind and torch.randn(dim, generator=generator).to(torch.float32 if kind == "fp32" else dtype)
+
+    return given_only(
+        q=torch.randn(tokens, q_heads, dim, generator=generator).to(dtype),
+        # Of one magnitude, so that no element hides the error in its partner.
+        **values | {"k": torch.randn(values["k"].shape, generator=generator).to(dtype)},
+        positions=torch.randint(len(angles), (tokens,), generator=generator).to(positions_dtype),
+        cos_sin=torch.cat([angles.cos(), angles.sin()], 1).to(torch.float32 if fp32_cos_sin else dtype),
+        interleaved=interleaved,
+        q_norm=weight(q_norm),
+        k_norm=weight(k_norm),
+        eps=eps,
+    )
+
+
 _WIDTHS = st.sampled_from([64, 128, 576]) | st.integers(1, 130)
 _HEADS = st.integers(1, 8)
 _COMMON = {
@@ -96,6 +133,27 @@ _APPEND_KV = {
     "k_scale": SCALE_KINDS,
     "v_scale": SCALE_KINDS,
 }
+
+_EVEN_WIDTHS = st.sampled_from([64, 96, 128, 256, 512]) | st.integers(1, 65).map(lambda pairs: 2 * pairs)
+_NORM_KINDS = st.sampled_from([None, "same", "fp32"])
+_ROPE = {
+    "q_heads": st.integers(1, 9),
+    "dim": _EVEN_WIDTHS,
+    "value_dim": st.none() | _EVEN_WIDTHS,
+    "fp32_cos_sin": st.booleans(),
+    "positions_dtype": INDEX_DTYPES,
+    "q_norm": _NORM_KINDS,
+    "k_norm": _NORM_KINDS,
+    "interleaved": st.booleans(),
+    "eps": st.sampled_from([1e-6, 0.5]),
+}
+
+
+@st.composite
+def _rope_keywords(draw):
+    keywords = draw(st.fixed_dictionaries(_COMMON | _APPEND_KV | _ROPE))
+    pairs = keywords["dim"] // 2
+    return keywords | {"rotary_dim": 2 * draw(st.sampled_from([pairs, pairs // 2]) | st.integers(0, pairs))}
 
 
 def _bad_append_cache(a):
@@ -133,6 +191,28 @@ def _bad_append_kv(a):
     }
 
 
+def _bad_rope_append_kv(a):
+    return _bad_append_kv(a) | {
+        "q with more dimensions": a.q[None],
+        "q with an odd head size": a.q[..., 1:],
+        "q with a head size of 514": resized(a.q, 2, 514),
+        "k with fewer rows than q": a.k[1:],
+        "k with narrower heads than q": a.k[..., 8:],
+        "k of another 16-bit type": retyped(a.k, torch.float16),
+        "v with an odd head size": {"v": a.v[..., 1:], "v_cache": a.v_cache[..., 1:]},
+        "positions too short": a.positions[1:],
+        "cos_sin of an odd width": a.cos_sin[:, 1:],
+        "cos_sin wider than a head": resized(a.cos_sin, 1, 66),
+        "cos_sin of another 16-bit type": retyped(a.cos_sin, torch.float16),
+        "q_norm too short": a.q_norm[1:],
+        "k_norm of another 16-bit type": retyped(a.k_norm, torch.float16),
+        "eps negative": -1e-6,
+        "out with too few heads": a.out[:, 1:],
+        "out in fp32": retyped(a.out, torch.float32),
+        "out on top of k": {"k": a.out[:, :2]},
+    }
+
+
 APPEND_CACHE = Case(
     "append_cache",
     make_append_cache,
@@ -157,4 +237,18 @@ APPEND_KV = Case(
     },
     bad=_bad_append_kv,
     bitwise=True,
+)
+
+ROPE_APPEND_KV = Case(
+    "rope_append_kv",
+    make_rope_append_kv,
+    lambda device: _rope_keywords(),
+    variants={
+        "bare": {},
+        "full": APPEND_KV.variants["full"]
+        | {"rotary_dim": 32, "fp32_cos_sin": True, "interleaved": True}
+        | {"q_norm": "same", "k_norm": "fp32", "eps": 0.1},
+        "fp8": APPEND_KV.variants["fp8"] | {"dim": 128, "q_norm": "same", "k_norm": "same"},
+    },
+    bad=_bad_rope_append_kv,
 )

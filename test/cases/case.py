@@ -27,8 +27,8 @@ class Case:
     make: Callable[..., dict]
     # A device type -> a hypothesis strategy for the keywords of `make`.
     strategy: Callable[[str], st.SearchStrategy]
-    # Named keywords of `make`. "bare" has no optional argument, and "full" has them all. Neither may
-    # use FP8, which opcheck cannot compare.
+    # Named keywords of `make`. "bare" has no optional argument, and "full" has them all. Neither uses
+    # FP8 unless it must, because opcheck cannot compare it.
     variants: dict[str, dict]
     # The "full" arguments and outputs, as attributes -> {"<argument> <fault>": replacement}. A replacement
     # is that argument's value or a dict of several. refusals.py adds the faults that any tensor can have.
