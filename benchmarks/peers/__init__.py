@@ -5,10 +5,13 @@ import importlib
 import importlib.metadata
 import importlib.util
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from benchmarks.case import Case, Contestant, Launch
 
 FOLDER_VARIABLE = "FI_PEER_DIR"
 
@@ -38,3 +41,27 @@ def load_flashinfer() -> Any:
     flashinfer = importlib.import_module("flashinfer")
     versions["flashinfer"] = flashinfer.__version__
     return flashinfer
+
+
+def compile_static(function: Callable[..., Any]) -> Callable[..., Any]:
+    """torch.compile for one shape. Earlier cases are forgotten, or they would count as recompilations."""
+    torch.compiler.reset()
+    # A pool of workers takes longer to start than these few kernels take to compile.
+    return torch.compile(function, fullgraph=True, dynamic=False, options={"compile_threads": 1})
+
+
+def keeping_results(launches: Sequence[Launch]) -> list[Launch]:
+    """For peers that allocate their results. Freed at once, all would share one buffer that stays in L2."""
+    results: dict[int, Any] = {}
+
+    def keep(index: int) -> Any:
+        results[index] = launches[index]()
+        return results[index]
+
+    return [functools.partial(keep, index) for index in range(len(launches))]
+
+
+def plain_copy(case: Case, bytes_moved: int) -> Contestant:
+    """A yardstick that reads half of `bytes_moved` and writes the other half."""
+    sources = [case.randn(bytes_moved // 4) for _ in range(case.count_sets(bytes_moved))]
+    return Contestant([functools.partial(torch.empty_like(x).copy_, x) for x in sources], lambda _: None)

@@ -1,0 +1,119 @@
+"""`rope_append_kv`, beside the same steps under torch.compile."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.case import COPY_BYTES_PER_US, Builder, Case, Contestant, Spec, check_rows, h100_limit_us
+from benchmarks.peers import compile_static, keeping_results, plain_copy
+from torch_fi_ops import reference
+
+TOLERANCE = 0.01
+MAX_POSITIONS = 8192
+EPS = 1e-6
+
+
+@dataclass
+class Inputs:
+    qkv: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    out: Tensor
+
+
+class Rope(Case):
+    """The sets are like the layers of one step: q, k and v come from one projection, and slots are shared."""
+
+    def __init__(self, spec: Spec, device: torch.device) -> None:
+        super().__init__(spec, device)
+        self.tokens: int = spec["tokens"]
+        self.heads: list[int] = [spec["q_heads"], spec["kv_heads"], spec["kv_heads"]]
+        self.head_dim: int = spec["head_dim"]
+        self.page_size: int = spec["page_size"]
+        self.pages = math.ceil(self.tokens / self.page_size) + 8
+        self.slots = torch.randperm(self.pages * self.page_size, device=device)[: self.tokens].clone()
+        self.positions = torch.randint(MAX_POSITIONS, (self.tokens,), device=device)
+        angles = 2 * math.pi * torch.rand(MAX_POSITIONS, self.head_dim // 2, device=device)
+        self.cos_sin = torch.cat([angles.cos(), angles.sin()], 1).bfloat16()
+        names = ("q_norm", "k_norm") if spec.get("qk_norm") else ()
+        self.norms: dict[str, Any] = {name: 1 + self.randn(self.head_dim) / 8 for name in names}
+        self.sets = [self._make_inputs() for _ in range(self.count_sets(self._bytes_moved()))]
+
+    def limit_us(self) -> float:
+        return h100_limit_us(self._bytes_moved(), bytes_per_us=COPY_BYTES_PER_US)
+
+    def ours(self) -> Contestant:
+        launches = [self._bind(torch.ops.fi.rope_append_kv.out, s, out=s.out) for s in self.sets]
+        return Contestant(launches, lambda _: self.check(self.sets[0].out))
+
+    def reference(self) -> Contestant:
+        return Contestant([self._bind(reference.rope_append_kv, s) for s in self.sets], lambda _: None)
+
+    def peers(self) -> dict[str, Builder]:
+        return {"compile": self._torch_compile}
+
+    def yardsticks(self) -> dict[str, Builder]:
+        return {"copy": partial(plain_copy, self, self._bytes_moved())}
+
+    def reset(self) -> None:
+        for written in (self.sets[0].out, self.sets[0].k_cache, self.sets[0].v_cache):
+            written.fill_(math.nan)
+
+    def check(self, out: Tensor) -> None:
+        first = self.sets[0]
+        right = Inputs(first.qkv, torch.empty_like(first.k_cache), torch.empty_like(first.v_cache), out)
+        check_rows(out, self._bind(reference.rope_append_kv, right)(), TOLERANCE)
+        for cache, expected in ((first.k_cache, right.k_cache), (first.v_cache, right.v_cache)):
+            check_rows(cache.flatten(0, 1)[self.slots], expected.flatten(0, 1)[self.slots], TOLERANCE)
+
+    def _bind(self, op: Callable[..., Any], s: Inputs, **outs: Tensor) -> partial[Any]:
+        args = (*s.qkv.split(self.heads, 1), s.k_cache, self.slots, self.positions, self.cos_sin)
+        return partial(op, *args, v_cache=s.v_cache, **self.norms, **outs)
+
+    def _torch_compile(self) -> Contestant:
+        """It skips no slot and sees each pool as a flat list of slots, which favours it."""
+        step = partial(
+            compile_static(_steps), self.heads, self.slots, self.positions, self.cos_sin, **self.norms
+        )
+        launches = [partial(step, s.qkv, s.k_cache.flatten(0, 1), s.v_cache.flatten(0, 1)) for s in self.sets]
+        return Contestant(keeping_results(launches), self.check)
+
+    def _make_inputs(self) -> Inputs:
+        qkv = self.randn(self.tokens, sum(self.heads), self.head_dim)
+        k_cache, v_cache = (
+            qkv.new_empty(self.pages, self.page_size, self.heads[1], self.head_dim) for _ in "kv"
+        )
+        return Inputs(qkv, k_cache, v_cache, qkv.new_empty(self.tokens, self.heads[0], self.head_dim))
+
+    def _bytes_moved(self) -> int:
+        return 2 * self.tokens * sum(self.heads) * self.head_dim * torch.bfloat16.itemsize
+
+
+def _steps(
+    heads: list[int],
+    slots: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    qkv: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+) -> Tensor:
+    cos, sin = cos_sin[positions, None].float().chunk(2, -1)
+
+    def rotate(x: Tensor, weight: Tensor | None) -> Tensor:
+        x = x.float()
+        if weight is not None:
+            x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + EPS) * weight.float()
+        a, b = x.chunk(2, -1)
+        return torch.cat([(a * cos - b * sin).to(qkv.dtype), (b * cos + a * sin).to(qkv.dtype)], -1)
+
+    q, k, v = qkv.split(heads, 1)
+    k_cache[slots], v_cache[slots] = rotate(k, k_norm), v
+    return rotate(q, q_norm)
