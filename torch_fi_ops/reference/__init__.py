@@ -7,5 +7,15 @@ read lengths on the host and check no arguments. Arithmetic is fp32, or fp64 for
 from .attention import paged_decode, paged_prefill
 from .cache import append_cache, append_kv
 from .norm import rmsnorm
+from .topk import topk, topk_sigmoid, topk_softmax
 
-__all__ = ["append_cache", "append_kv", "paged_decode", "paged_prefill", "rmsnorm"]
+__all__ = [
+    "append_cache",
+    "append_kv",
+    "paged_decode",
+    "paged_prefill",
+    "rmsnorm",
+    "topk",
+    "topk_sigmoid",
+    "topk_softmax",
+]

@@ -1,0 +1,197 @@
+// topk_softmax, topk_sigmoid and topk: checks, allocation and registration.
+#include <cmath>
+#include <tuple>
+
+#include "host/call.h"
+#include "topk/params.h"
+
+namespace fi::topk {
+namespace {
+
+using Results = std::tuple<Tensor, Tensor>;
+
+void need_floats(const Call& call, const Arg& arg) {
+  call.need_dtype(arg, {DType::f16, DType::bf16, DType::f32});
+  call.need_unit_stride(arg);
+}
+
+int in_range(const Call& call, const char* name, int64_t value, int least, int most) {
+  if (value < least || value > most)
+    call.fail(name, " is ", value, ", but must be from ", least, " to ", most);
+  return value;
+}
+
+int64_t count_rows(Shape leading) {
+  int64_t count = 1;
+  for (int64_t size : leading) count *= size;
+  return count;
+}
+
+// `arg`'s shape starts with `leading`.
+Matrix matrix(const Call& call, const Arg& arg, Shape leading) {
+  if (!arg) return {};
+  RowView view;
+  if (call.rows(leading, {{arg, view}}).dims > 1) {
+    call.fail(arg.name, " has shape ", arg.shape, " and strides ", arg.strides,
+              ", but its leading dimensions must merge into one");
+  }
+  return {view.data, view.strides[0]};
+}
+
+// One element for each row.
+Matrix per_row(const Call& call, const Arg& arg, Shape leading, std::initializer_list<DType> dtypes) {
+  call.need_dtype(arg, dtypes);
+  call.need_shape(arg, leading);
+  return matrix(call, arg, leading);
+}
+
+// The two results of an op, `[..., k]` each.
+struct Outputs {
+  Results tensors;
+  Matrix values, ids;
+};
+
+// Checks the `given` results, or allocates some. `name` and `dtype` are those of the first.
+Outputs outputs(const Call& call, std::optional<Results> given, const char* name, DType dtype,
+                const Arg& input, int k, std::initializer_list<const Arg*> other_inputs) {
+  const std::vector<int64_t> shape = with_last(input.shape, k);
+  if (!given) {
+    Tensor values = call.empty(shape, dtype), ids = call.empty(shape, DType::i32);
+    const Matrix value_rows{static_cast<char*>(values.mutable_data_ptr()), k * size_of(dtype)};
+    const Matrix id_rows{static_cast<char*>(ids.mutable_data_ptr()), k * size_of(DType::i32)};
+    return {{std::move(values), std::move(ids)}, value_rows, id_rows};
+  }
+  const auto checked = [&](const Arg& out, DType wanted) {
+    call.need_dtype(out, {wanted});
+    call.need_shape(out, shape);
+    call.need_unit_stride(out);
+    call.need_apart(out, input);
+    for (const Arg* other : other_inputs) call.need_apart(out, *other);
+    return matrix(call, out, input.leading());
+  };
+  const Arg values = call.output(name, std::get<0>(*given)), ids = call.output("ids", std::get<1>(*given));
+  const Matrix value_rows = checked(values, dtype), id_rows = checked(ids, DType::i32);
+  call.need_apart(ids, values);
+  return {*std::move(given), value_rows, id_rows};
+}
+
+Results route(bool sigmoid, const Tensor& logits_tensor, int64_t k, bool renormalize, double scale,
+              const MaybeTensor& bias_tensor, int64_t groups, int64_t top_groups,
+              const MaybeTensor& padding_tensor, std::optional<Results> given) {
+  const Call call(sigmoid ? "topk_sigmoid" : "topk_softmax", "logits", logits_tensor);
+  const Arg logits = call.input("logits", logits_tensor), bias = call.input("bias", bias_tensor);
+  const Arg padding = call.input("padding", padding_tensor);
+  call.need_dims(logits, 1, INT32_MAX, "[..., experts]");
+  need_floats(call, logits);
+  if (logits.size(-1) < 1 || logits.size(-1) > kMaxExperts) {
+    call.fail("logits has ", logits.size(-1), " experts, but must have from 1 to ", kMaxExperts);
+  }
+  RouteParams p{};
+  p.experts = logits.size(-1);
+  p.k = in_range(call, "k", k, 1, kMaxRoutes);
+  p.groups = in_range(call, "groups", groups, 1, kMaxGroups);
+  if (p.experts % p.groups) call.fail("groups is ", groups, ", but must divide the ", p.experts, " experts");
+  p.top_groups = in_range(call, "top_groups", top_groups, 1, p.groups);
+  if (const int competing = p.experts / p.groups * p.top_groups; p.k > competing) {
+    call.fail("k is ", k, ", but must be at most the ", competing, " experts",
+              p.top_groups < p.groups ? " in the top groups" : "");
+  }
+  p.scale = scale;
+  if (!std::isfinite(p.scale)) call.fail("scale is ", scale, ", but must be finite");
+  need_floats(call, bias);
+  p.bias = call.floats(bias, p.experts, bias.dtype);
+  p.sigmoid = sigmoid;
+  p.renormalize = renormalize;
+  p.dtype = logits.dtype;
+
+  const Shape leading = logits.leading();
+  p.tokens = count_rows(leading);
+  p.logits = matrix(call, logits, leading);
+  p.padding = per_row(call, padding, leading, {DType::boolean});
+  Outputs out = outputs(call, std::move(given), "weights", DType::f32, logits, p.k, {&bias, &padding});
+  p.weights = out.values;
+  p.ids = out.ids;
+  if (p.tokens == 0) return std::move(out.tensors);
+  if (!call.on_gpu()) {
+    route_cpu(p);
+  } else if constexpr (kWithCuda) {
+    route_cuda(p, call.gpu());
+  }
+  return std::move(out.tensors);
+}
+
+void check_lengths(const Call& call, const SelectParams& p) {
+  for (int64_t i = 0; p.lengths.data && i < p.rows; ++i) {
+    if (p.lengths[i] < 0 || p.lengths[i] > p.columns) {
+      call.fail("lengths[", i, "] is ", p.lengths[i], ", but must be from 0 to x's ", p.columns, " columns");
+    }
+  }
+}
+
+Results select(const Tensor& x_tensor, int64_t k, bool sorted, const MaybeTensor& lengths_tensor,
+               std::optional<Results> given) {
+  const Call call("topk", "x", x_tensor);
+  const Arg x = call.input("x", x_tensor), lengths = call.input("lengths", lengths_tensor);
+  call.need_dims(x, 1, INT32_MAX, "[..., columns]");
+  need_floats(call, x);
+  if (x.size(-1) > kMaxColumns)
+    call.fail("x has ", x.size(-1), " columns, but must have at most ", kMaxColumns);
+  SelectParams p{};
+  p.columns = x.size(-1);
+  p.k = in_range(call, "k", k, 0, kMaxK);
+  p.sorted = sorted;
+  p.dtype = x.dtype;
+
+  const Shape leading = x.leading();
+  p.rows = count_rows(leading);
+  p.x = matrix(call, x, leading);
+  const Matrix each = per_row(call, lengths, leading, {DType::i32, DType::i64});
+  p.lengths = {each.data, each.stride, lengths.dtype == DType::i64};
+  Outputs out = outputs(call, std::move(given), "values", x.dtype, x, p.k, {&lengths});
+  p.values = out.values;
+  p.ids = out.ids;
+  if (p.rows == 0 || p.k == 0) return std::move(out.tensors);
+  if (!call.on_gpu()) {
+    check_lengths(call, p);
+    select_cpu(p);
+  } else if constexpr (kWithCuda) {
+    select_cuda(p, call.gpu());
+  }
+  return std::move(out.tensors);
+}
+
+template <bool kSigmoid>
+Results router(Tensor logits, int64_t k, bool renormalize, double scale, MaybeTensor bias, int64_t groups,
+               int64_t top_groups, MaybeTensor padding) {
+  return route(kSigmoid, logits, k, renormalize, scale, bias, groups, top_groups, padding, std::nullopt);
+}
+
+template <bool kSigmoid>
+void router_out(Tensor logits, int64_t k, bool renormalize, double scale, MaybeTensor bias, int64_t groups,
+                int64_t top_groups, MaybeTensor padding, Tensor weights, Tensor ids) {
+  route(kSigmoid, logits, k, renormalize, scale, bias, groups, top_groups, padding,
+        Results{std::move(weights), std::move(ids)});
+}
+
+Results topk(Tensor x, int64_t k, bool sorted, MaybeTensor lengths) {
+  return select(x, k, sorted, lengths, std::nullopt);
+}
+
+void topk_out(Tensor x, int64_t k, bool sorted, MaybeTensor lengths, Tensor values, Tensor ids) {
+  select(x, k, sorted, lengths, Results{std::move(values), std::move(ids)});
+}
+
+void register_ops(Library& m) {
+  m.impl("topk_softmax", TORCH_BOX(&router<false>));
+  m.impl("topk_softmax.out", TORCH_BOX(&router_out<false>));
+  m.impl("topk_sigmoid", TORCH_BOX(&router<true>));
+  m.impl("topk_sigmoid.out", TORCH_BOX(&router_out<true>));
+  m.impl("topk", TORCH_BOX(&topk));
+  m.impl("topk.out", TORCH_BOX(&topk_out));
+}
+
+}  // namespace
+
+FI_REGISTER(register_ops)
+
+}  // namespace fi::topk

@@ -1,0 +1,102 @@
+"""MoE routing and exact top-k."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def _ranked(x: Tensor) -> Tensor:
+    """Indices from the largest value to the least. Ties go to the lower index."""
+    return x.argsort(dim=-1, descending=True, stable=True)
+
+
+def _nan_lowest(x: Tensor) -> Tensor:
+    return x.masked_fill(x.isnan(), -math.inf)
+
+
+def _in_best_groups(values: Tensor, groups: int, top_groups: int, summed: int) -> Tensor:
+    """The ids of the experts that compete, rising. A group counts by the sum of its `summed` best values."""
+    size = values.shape[-1] // groups
+    merits = values.unflatten(-1, (groups, size)).topk(min(summed, size)).values.sum(-1)
+    best = _ranked(_nan_lowest(merits))[..., :top_groups].sort().values
+    return (best[..., None] * size + torch.arange(size, device=values.device)).flatten(-2)
+
+
+def _route(
+    sigmoid: bool,
+    logits: Tensor,
+    k: int,
+    renormalize: bool,
+    scale: float,
+    bias: Tensor | None,
+    groups: int,
+    top_groups: int,
+    padding: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    logits = _nan_lowest(logits.to(torch.promote_types(logits.dtype, torch.float32)))
+    finite = logits.nan_to_num()
+    scores = finite.sigmoid() if sigmoid else finite.softmax(-1)
+    values = logits if bias is None else _nan_lowest(scores + bias)
+    if top_groups < groups:
+        competing = _in_best_groups(values, groups, top_groups, summed=1 if bias is None else 2)
+        ids = competing.gather(-1, _ranked(values.gather(-1, competing))[..., :k])
+    else:
+        ids = _ranked(values)[..., :k]
+
+    weights = scores.gather(-1, ids)
+    if renormalize and sigmoid:
+        weights = (weights / weights.sum(-1, keepdim=True)).nan_to_num(0.0)
+    elif renormalize:
+        weights = finite.gather(-1, ids).softmax(-1)  # The same quotient, even where the scores underflow.
+    weights = weights * scale
+    if padding is not None:
+        weights, ids = weights.masked_fill(padding[..., None], 0), ids.masked_fill(padding[..., None], -1)
+    return weights, ids.int()
+
+
+@torch.no_grad()
+def topk_softmax(
+    logits: Tensor,
+    k: int,
+    *,
+    renormalize: bool = True,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    padding: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The weights and ids of each token's `k` best experts, scored by a softmax over all experts."""
+    return _route(False, logits, k, renormalize, scale, bias, groups, top_groups, padding)
+
+
+@torch.no_grad()
+def topk_sigmoid(
+    logits: Tensor,
+    k: int,
+    *,
+    renormalize: bool = True,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    padding: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The weights and ids of each token's `k` best experts, each scored by its own sigmoid."""
+    return _route(True, logits, k, renormalize, scale, bias, groups, top_groups, padding)
+
+
+@torch.no_grad()
+def topk(x: Tensor, k: int, *, sorted: bool = True, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The `k` largest of each row's first `lengths` values and their ids, padded with -inf and -1."""
+    columns = x.shape[-1]
+    ends = columns if lengths is None else lengths[..., None]
+    # What lies past the end becomes -inf, and its ids lose every tie with the row's own values.
+    x = F.pad(x, (0, max(k - columns, 0)))
+    x = x.masked_fill(torch.arange(x.shape[-1], device=x.device) >= ends, -math.inf)
+    ids = _ranked(x)[..., :k]
+    if not sorted:
+        ids = ids.sort().values
+    return x.gather(-1, ids), ids.masked_fill(ids >= ends, -1).int()

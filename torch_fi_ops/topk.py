@@ -1,0 +1,147 @@
+"""MoE routing and exact top-k."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._library import define
+
+_ROUTE = (
+    "Tensor logits, SymInt k, *, bool renormalize=True, float scale=1.0, Tensor? bias=None, "
+    "SymInt groups=1, SymInt top_groups=1, Tensor? padding=None"
+)
+_SELECT = "Tensor x, SymInt k, *, bool sorted=True, Tensor? lengths=None"
+
+
+def _results(x: Tensor, k: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    shape = (*x.shape[:-1], k)
+    return x.new_empty(shape, dtype=dtype), x.new_empty(shape, dtype=torch.int32)
+
+
+for _name in ("topk_softmax", "topk_sigmoid"):
+    define(f"{_name}({_ROUTE}) -> (Tensor, Tensor)", lambda x, k, **options: _results(x, k, torch.float32))
+    define(f"{_name}.out({_ROUTE}, Tensor(a!) weights, Tensor(b!) ids) -> ()")
+define(f"topk({_SELECT}) -> (Tensor, Tensor)", lambda x, k, **options: _results(x, k, x.dtype))
+define(f"topk.out({_SELECT}, Tensor(a!) values, Tensor(b!) ids) -> ()")
+
+
+def _half_given(op: str, name: str) -> ValueError:
+    return ValueError(f"{op}: one of {name} and ids was given, but it needs both or neither")
+
+
+def _route(
+    name: str, logits: Tensor, k: int, weights: Tensor | None, ids: Tensor | None, **options: Any
+) -> tuple[Tensor, Tensor]:
+    op = getattr(torch.ops.fi, name)
+    if weights is None and ids is None:
+        return op.default(logits, k, **options)
+    if weights is None or ids is None:
+        raise _half_given(name, "weights")
+    op.out(logits, k, **options, weights=weights, ids=ids)
+    return weights, ids
+
+
+def topk_softmax(
+    logits: Tensor,
+    k: int,
+    *,
+    renormalize: bool = True,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    padding: Tensor | None = None,
+    weights: Tensor | None = None,
+    ids: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Routes each token to its `k` best experts, scored by a softmax over all experts.
+
+    Args:
+        logits: `[..., experts]`, with at most 1024 experts. NaN counts as -inf.
+        k: From 1 to 32.
+        renormalize: Whether to divide the chosen scores by their sum.
+        scale: Multiplies the weights.
+        bias: `[experts]`, added to the scores for selection only. Without it, logits are compared.
+        groups: How many equal runs the experts form, at most 32. A group counts by the sum of its two
+            best biased scores, or by its best expert if it has only one or there is no bias.
+        top_groups: How many of the best groups compete.
+        padding: bool `[...]`. A row where it is true gets weights of 0 and ids of -1.
+        weights: Holds the first result if given, together with `ids`.
+        ids: Holds the second.
+
+    Returns:
+        fp32 weights and int32 ids, both `[..., k]`, best first. Ties go to the lower id.
+    """
+    return _route(
+        "topk_softmax",
+        logits,
+        k,
+        weights,
+        ids,
+        renormalize=renormalize,
+        scale=scale,
+        bias=bias,
+        groups=groups,
+        top_groups=top_groups,
+        padding=padding,
+    )
+
+
+def topk_sigmoid(
+    logits: Tensor,
+    k: int,
+    *,
+    renormalize: bool = True,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    padding: Tensor | None = None,
+    weights: Tensor | None = None,
+    ids: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`topk_softmax` with each expert scored by the sigmoid of its logit. Scores that sum to 0 stay 0."""
+    return _route(
+        "topk_sigmoid",
+        logits,
+        k,
+        weights,
+        ids,
+        renormalize=renormalize,
+        scale=scale,
+        bias=bias,
+        groups=groups,
+        top_groups=top_groups,
+        padding=padding,
+    )
+
+
+def topk(
+    x: Tensor,
+    k: int,
+    *,
+    sorted: bool = True,
+    lengths: Tensor | None = None,
+    values: Tensor | None = None,
+    ids: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The `k` largest values of each row, exactly. NaN is the largest, and ties go to the lower id.
+
+    Args:
+        x: `[..., columns]`, with at most 2^20 columns.
+        k: At most 4096. A shorter row is padded at the end with values of -inf and ids of -1.
+        sorted: Whether results come best first, or in the order of their ids.
+        lengths: `[...]`, each from 0 to `columns`: how much of each row counts.
+        values: Holds the first result if given, together with `ids`.
+        ids: Holds the second.
+
+    Returns:
+        Values in x's dtype and int32 ids, both `[..., k]`.
+    """
+    if values is None and ids is None:
+        return torch.ops.fi.topk.default(x, k, sorted=sorted, lengths=lengths)
+    if values is None or ids is None:
+        raise _half_given("topk", "values")
+    torch.ops.fi.topk.out(x, k, sorted=sorted, lengths=lengths, values=values, ids=ids)
+    return values, ids
