@@ -9,6 +9,7 @@ import pytest
 from .attention import PAGED_DECODE, PAGED_PREFILL
 from .cache import APPEND_CACHE, APPEND_KV
 from .norm import RMSNORM
+from .topk import TOPK, TOPK_SIGMOID, TOPK_SOFTMAX
 
 CASES = [
     PAGED_DECODE,
@@ -16,6 +17,9 @@ CASES = [
     APPEND_CACHE,
     APPEND_KV,
     RMSNORM,
+    TOPK_SOFTMAX,
+    TOPK_SIGMOID,
+    TOPK,
 ]
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

@@ -1,0 +1,152 @@
+"""topk: short and long rows of every pattern, lengths, ties, and calls that overlap in time."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+import pytest
+import torch
+from calls import Call
+from cases import TOPK
+from cases.case import FLOATS
+from cases.topk import PATTERNS
+
+import torch_fi_ops as fi
+from torch_fi_ops import reference
+
+every_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
+
+# (rows, columns, k). A GPU gives a warp to each row of the first list. The second takes it through every
+# size of chunk, block and cluster.
+SHORT = [(9, 1, 1), (9, 5, 32), (300, 64, 8), (9, 65, 32), (9, 256, 3), (9, 500, 17), (9, 1024, 32)]
+LONG = [(9, 1, 33), (9, 33, 33), (9, 1025, 1), (300, 2049, 50), (9, 4096, 4096), (9, 5000, 4000)]
+LONG += [(9, 9000, 128), (9, 32768, 2048), (34, 20001, 7), (17, 40001, 50), (3, 131072, 50)]
+LONG += [(3, 151936, 1024), (1, 2**20, 1), (1, 2**20, 4096)]
+
+
+class QuickCall(Call):
+    """Sorting is slow, so a GPU is held to the CPU kernel, which the same test holds to the reference."""
+
+    def __init__(self, values, device, **keywords):
+        self.expected = reference.topk if device == "cpu" else fi.topk
+        super().__init__(TOPK, values, device, **keywords)
+
+    def _reference(self, values):
+        return dict(zip(TOPK.results, self.expected(**values), strict=True))
+
+
+def check_shape(rows, columns, k, dtype, device):
+    for seed, (lengths, layout) in enumerate([(None, "dense"), (torch.int32, "odd")]):
+        patterns = list(PATTERNS)[seed:]
+        values = TOPK.make(
+            batch=rows, columns=columns, k=k, dtype=dtype, patterns=patterns, lengths=lengths, seed=seed
+        )
+        if lengths and rows < 9:
+            values["lengths"][0] = columns - 1
+        for best_first in (True, False) if rows * columns < 2**18 else (bool(seed),):
+            QuickCall(values | {"sorted": best_first}, device, layout=layout).run().check()
+
+
+@pytest.mark.sanitize
+@every_dtype
+@pytest.mark.parametrize(("rows", "columns", "k"), SHORT)
+def test_short_rows(rows, columns, k, dtype, device):
+    check_shape(rows, columns, k, dtype, device)
+
+
+@every_dtype
+@pytest.mark.parametrize(("rows", "columns", "k"), LONG)
+def test_long_rows(rows, columns, k, dtype, device):
+    check_shape(rows, columns, k, dtype, device)
+
+
+@every_dtype
+def test_every_pattern_in_a_vocabulary(dtype, device):
+    values = TOPK.make(batch=len(PATTERNS), columns=131072, k=50, dtype=dtype, patterns=list(PATTERNS))
+    QuickCall(values, device, layout="odd").run().check()
+
+
+@pytest.mark.sanitize
+@every_dtype
+@pytest.mark.parametrize(("columns", "k"), [(61, 8), (1201, 40)])
+def test_every_start_and_the_lengths_around_k(columns, k, dtype, device):
+    """Dense rows of an odd size start at each place in a vector of 16 bytes."""
+    values = TOPK.make(batch=8 * 9, columns=columns, k=k, dtype=dtype)
+    lengths = torch.tensor([0, 1, 2, k - 1, k, k + 1, k + 9, columns - 1, columns]).repeat(8)
+    values["x"].masked_fill_(torch.arange(columns) >= lengths[:, None], math.nan)
+    Call(TOPK, values | {"lengths": lengths}, device).run().check()
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_values_are_those_of_torch_topk(pattern):
+    x = TOPK.make(patterns=[pattern])["x"]
+    torch.testing.assert_close(fi.topk(x, 40)[0], x.topk(40).values, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_short_row_is_padded_after_its_own_minus_infinity(device):
+    x = torch.tensor([-math.inf, 1, 2], device=device)
+    assert [t.tolist() for t in fi.topk(x, 4)] == [[2, 1, -math.inf, -math.inf], [2, 1, 0, -1]]
+    assert fi.topk(x, 4, sorted=False)[1].tolist() == [0, 1, 2, -1]
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("k", [8, 40])
+@pytest.mark.parametrize("length", [-1, 101, 2**32 + 5])
+def test_bad_length(length, k, device):
+    values = TOPK.make(columns=100, k=k) | {"lengths": torch.tensor([100, 0, 50])}
+    call = Call(TOPK, values, device)
+    call.buffers["lengths"].load(torch.tensor([100, length, 50]))
+    if device == "cpu":
+        with pytest.raises(ValueError, match=rf"topk: lengths\[1\] is {length}, .* 100 columns"):
+            call.run()
+        call.check_nothing_written("with a bad length")
+    else:
+        call.plain["values"][1] = math.nan
+        call.run().check()
+
+
+def test_leading_dimensions(device):
+    x, k, lengths = TOPK.make(batch=6, lengths=torch.int64).values()
+    x, lengths = x.view(2, 1, 3, -1), lengths.view(2, 1, 3)
+    results = fi.topk(x.to(device), k, lengths=lengths.to(device))
+    assert all(map(torch.equal, (t.cpu() for t in results), reference.topk(x, k, lengths=lengths)))
+
+
+@pytest.mark.parametrize("k", [2, 33])
+def test_70000_rows(k, device):
+    x = torch.randn(70_000, 8, generator=torch.Generator().manual_seed(0)).half()
+    QuickCall({"x": x, "k": k}, device).run().check()
+
+
+@pytest.mark.parametrize("columns", [64, 2000])
+def test_rows_2_to_the_32_elements_apart(columns, device):
+    x = torch.empty(2**32 + columns, dtype=torch.float16, device=device).as_strided((2, columns), (2**32, 1))
+    for row, best in zip(x, (3, 5), strict=True):
+        row.fill_(0)[best] = 1
+    assert fi.topk(x, 1)[1].tolist() == [[3], [5]]
+    assert fi.topk_softmax(x[:, :64], 1)[1].tolist() == [[3], [5]]
+    del x, row
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("best_first", [True, False])
+def test_ties_go_to_the_lowest_ids_on_every_run(best_first, device):
+    x = torch.zeros(4, 131072, device=device)
+    ids = torch.stack([fi.topk(x, 50, sorted=best_first)[1] for _ in range(100)])
+    assert (ids.cpu() == torch.arange(50)).all()
+
+
+def test_threads_and_streams_share_nothing(device):
+    columns, rounds = 131072, 1000
+
+    def run(x):
+        with torch.cuda.stream(torch.cuda.Stream()) if x.is_cuda else nullcontext():
+            if x.is_cuda:
+                torch.cuda._sleep(40_000_000)  # Cycles. Calls queue up behind it, and then run side by side.
+            return torch.stack([fi.topk(x, 50)[1] for _ in range(rounds)]).cpu()
+
+    rising = torch.arange(float(columns))[None]
+    with ThreadPoolExecutor(2) as pool:
+        last, first = pool.map(run, [rising.to(device), (-rising).to(device)])
+    assert (last == columns - 1 - torch.arange(50)).all()
+    assert (first == torch.arange(50)).all()
