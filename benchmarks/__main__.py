@@ -52,7 +52,7 @@ def case_type(family: str) -> type[Case] | None:
     """The cases `decode/...` are run by the class `Decode` in `decode.py`, and so on."""
     if not Path(__file__).with_name(f"{family}.py").exists():
         return None
-    return getattr(importlib.import_module(f"benchmarks.{family}"), family.capitalize())
+    return getattr(importlib.import_module(f"benchmarks.{family}"), family.title().replace("_", ""))
 
 
 def select(specs: list[Spec], patterns: list[str]) -> list[tuple[type[Case], Spec]]:
