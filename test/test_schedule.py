@@ -8,7 +8,9 @@ HERE = Path(__file__).parent
 
 def test_runs_cover_every_step_once_and_agree_on_who_shares_a_unit(tmp_path):
     program = tmp_path / "check"
-    flags = ["-std=c++20", "-O1", "-fsanitize=undefined", "-fno-sanitize-recover", f"-I{HERE.parent / 'csrc'}"]
-    subprocess.run(["c++", *flags, HERE / "schedule_check.cpp", "-o", program], check=True)
+    flags = ["-std=c++20", "-O1", "-fsanitize=undefined", "-fno-sanitize-recover"]
+    subprocess.run(
+        ["c++", *flags, "-I", HERE.parent / "csrc", HERE / "schedule_check.cpp", "-o", program], check=True
+    )
     result = subprocess.run([program], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

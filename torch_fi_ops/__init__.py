@@ -3,6 +3,7 @@
 from .attention import paged_decode, paged_prefill
 from .cache import append_cache, append_kv, rope_append_kv
 from .norm import add_rmsnorm, add_rmsnorm_quant, gemma_add_rmsnorm, gemma_rmsnorm, rmsnorm, rmsnorm_quant
+from .topk import topk, topk_sigmoid, topk_softmax
 from .workspace import Workspace
 
 __all__ = [
@@ -18,4 +19,7 @@ __all__ = [
     "rmsnorm",
     "rmsnorm_quant",
     "rope_append_kv",
+    "topk",
+    "topk_sigmoid",
+    "topk_softmax",
 ]

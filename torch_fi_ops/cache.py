@@ -81,7 +81,7 @@ def rope_append_kv(
     The steps are computed in fp32 and rounded once. `k` and `v` are left as they are.
 
     Args:
-        q: `[T, Hq, D]`. Head sizes, v's too, are even and at most 512.
+        q: `[T, Hq, D]`. Head sizes, v's too, are even and at most 256.
         positions: `[T]` rows of `cos_sin`, also for the tokens whose slot is skipped. One that is out of
             range raises on the CPU, and gives NaN in that token's q and key on a GPU.
         cos_sin: `[positions, rotary_dim]`, cosines then sines, in q's dtype or fp32. Only the first

@@ -1,6 +1,6 @@
 """The table of ops. Every test that takes `case` runs once for each entry.
 
-A new op needs a `Case` in its family's module, a line in `CASES`, and an empty pin in test_pins.py,
+A new op needs a `Case` in its family's module, a line in `CASES`, and an empty pin in pins/,
 which `EXPECTTEST_ACCEPT=1 pytest test/test_pins.py` fills in.
 """
 
@@ -9,6 +9,7 @@ import pytest
 from .attention import PAGED_DECODE, PAGED_PREFILL
 from .cache import APPEND_CACHE, APPEND_KV, ROPE_APPEND_KV
 from .norm import ADD_RMSNORM, ADD_RMSNORM_QUANT, RMSNORM, RMSNORM_QUANT
+from .topk import TOPK, TOPK_SIGMOID, TOPK_SOFTMAX
 
 CASES = [
     PAGED_DECODE,
@@ -20,6 +21,9 @@ CASES = [
     ADD_RMSNORM,
     RMSNORM_QUANT,
     ADD_RMSNORM_QUANT,
+    TOPK_SOFTMAX,
+    TOPK_SIGMOID,
+    TOPK,
 ]
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

@@ -7,6 +7,7 @@ read lengths on the host and check no arguments. Arithmetic is fp32, or fp64 for
 from .attention import paged_decode, paged_prefill
 from .cache import append_cache, append_kv, rope_append_kv
 from .norm import add_rmsnorm, add_rmsnorm_quant, rmsnorm, rmsnorm_quant
+from .topk import topk, topk_sigmoid, topk_softmax
 
 __all__ = [
     "add_rmsnorm",
@@ -18,4 +19,7 @@ __all__ = [
     "rmsnorm",
     "rmsnorm_quant",
     "rope_append_kv",
+    "topk",
+    "topk_sigmoid",
+    "topk_softmax",
 ]

@@ -1,0 +1,132 @@
+// One warp picks the best 32 or fewer of up to 1024 values. Lane i holds the values from `kCount * i` on.
+#pragma once
+
+#include "cuda/numeric.cuh"
+#include "cuda/sync.cuh"
+#include "topk/params.h"
+
+namespace fi::topk {
+
+// Keys order as the values do. Adding 0 turns -0 into 0, and any NaN into the one above infinity.
+// No value has the key 0, which marks a place that does not compete.
+__device__ __forceinline__ uint32_t key_of(float x) {
+  const int bits = __float_as_int(__fadd_rn(x, 0.f));
+  return bits ^ (bits >> 31 | 0x80000000);
+}
+
+// The values of `row` from `first` on, and `filler` from `end` on.
+template <int kCount>
+__device__ __forceinline__ void load_values(float (&x)[kCount], DType type, const char* row, int first, int end,
+                                            float filler) {
+  const auto load_words = [&]<int kWords>(uint32_t(&words)[kWords], const char* from) {
+    struct alignas(lesser(4 * kWords, 16)) Vector {
+      uint32_t words[lesser(kWords, 4)];
+    };
+    if (first + kCount > end || reinterpret_cast<uintptr_t>(from) % sizeof(Vector)) return false;
+#pragma unroll
+    for (int i = 0; i < kWords; i += 4) {
+      const Vector vector = reinterpret_cast<const Vector*>(from)[i / 4];
+#pragma unroll
+      for (int j = 0; j < lesser(kWords, 4); ++j) words[i + j] = vector.words[j];
+    }
+    return true;
+  };
+  if (uint32_t words[kCount]; type == DType::f32 && load_words(words, row + 4 * first)) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) x[i] = __uint_as_float(words[i]);
+  } else if (uint32_t pairs[kCount / 2]; type != DType::f32 && load_words(pairs, row + 2 * first)) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) {
+      const float2 pair = cuda::unpack(type, pairs[i / 2]);
+      x[i] = pair.x, x[i + 1] = pair.y;
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      x[i] = first + i < end ? cuda::load_float(type, row + (first + i) * size_of(type)) : filler;
+    }
+  }
+}
+
+// Subtracting `bound` wraps the keys below it round to the top, so each key takes one add-and-max.
+// With none below, the result is the largest key of all.
+template <int kCount>
+__device__ __forceinline__ uint32_t distance_to_next(const uint32_t (&keys)[kCount], uint32_t bound) {
+  constexpr int kChains = kCount >= 8 ? 2 : 1;
+  uint32_t best[kChains] = {};
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) best[i % kChains] = __viaddmax_u32(keys[i], -bound, best[i % kChains]);
+  return max(best[0], best[kChains - 1]);
+}
+
+// In each of these, lane j < k gets the index of the j-th best key. At least k keys compete.
+
+// The keys of 16-bit values have ten bits to spare, and with the index in them no two are equal.
+template <int kCount>
+__device__ __forceinline__ int select_short_keys(uint32_t (&keys)[kCount], int k) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) keys[i] = (keys[i] | 1023) - (kCount * lane + i);
+  uint32_t bound = 0, mine = 0;
+#pragma unroll 2
+  for (int j = 0; j < k; ++j) {
+    bound += __reduce_max_sync(cuda::kAllLanes, distance_to_next(keys, bound));
+    if (j == lane) mine = bound;
+  }
+  return ~mine & 1023;
+}
+
+template <int kCount>
+__device__ __forceinline__ int select_with_ties(uint32_t (&keys)[kCount], int k) {
+  const int lane = threadIdx.x % 32;
+  int mine = 0;
+#pragma unroll 1
+  for (int j = 0; j < k; ++j) {
+    const uint32_t best = __reduce_max_sync(cuda::kAllLanes, distance_to_next(keys, 0));
+    int place = kMaxExperts;
+#pragma unroll
+    for (int i = kCount - 1; i >= 0; --i) place = keys[i] == best ? i : place;
+    const int index = __reduce_min_sync(cuda::kAllLanes, kCount * lane + place);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) keys[i] = index - kCount * lane == i ? 0 : keys[i];
+    if (j == lane) mine = index;
+  }
+  return mine;
+}
+
+// Finds the k best distinct keys, which are the answer unless one of them occurs twice.
+// `shared` is the warp's, and has room for all keys.
+template <int kCount>
+__device__ __forceinline__ int select_long_keys(uint32_t (&keys)[kCount], int k, uint32_t* shared) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) shared[32 * i + lane] = keys[i];
+  uint32_t bound = 0, mine = 0, holders = 1;
+#pragma unroll 2
+  for (int j = 0; j < k; ++j) {
+    const uint32_t own = distance_to_next(keys, bound), best = __reduce_max_sync(cuda::kAllLanes, own);
+    const uint32_t lanes = __ballot_sync(cuda::kAllLanes, own == best);
+    bound += best;
+    if (j == lane) mine = bound, holders = lanes;
+  }
+  __syncwarp();
+  const int holder = __ffs(holders) - 1;
+  uint32_t places = 0;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) places |= shared[32 * i + holder] == mine ? 1u << i : 0;
+  const bool tied = lane < k && __popc(holders) + __popc(places) > 2;
+  return __any_sync(cuda::kAllLanes, tied) ? select_with_ties(keys, k) : kCount * holder + __ffs(places) - 1;
+}
+
+constexpr int kWarpsPerBlock = 4;
+
+// Calls `launch.operator()<kCount>()` with the fewest values per lane that cover `columns`.
+template <int kCount = 2, class Launch>
+void with_lane_count(int columns, Launch launch) {
+  if constexpr (kCount < 32) {
+    if (columns > 32 * kCount) return with_lane_count<2 * kCount>(columns, launch);
+  }
+  launch.template operator()<kCount>();
+}
+
+}  // namespace fi::topk
