@@ -9,13 +9,11 @@ struct Launch {
   Layout layout;
   int threads_log2;        // For rows that share a block.
   int prefetching_blocks;  // Those that can start while the previous kernel runs.
-  int release;             // TUNE
 };
 
 template <class F>
 __global__ void __launch_bounds__(kMaxThreads)
     norm_kernel(const __grid_constant__ Params p, const __grid_constant__ Launch l) {
-  if (l.release == 0) cuda::release_next_kernel();
   int64_t index = blockIdx.x;
   int thread = threadIdx.x;
   if (l.layout.threads <= 32) {
@@ -28,7 +26,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   const Row<F> row(p, l.layout, index, thread);
   if (blockIdx.x < l.prefetching_blocks) row.prefetch();
   cuda::wait_for_inputs();
-  if (l.release == 1) cuda::release_next_kernel();
+  cuda::release_next_kernel();
   row.normalize();
 }
 
@@ -37,7 +35,7 @@ void launch(const Params& p, const Layout& layout, Gpu gpu) {
   const int rows = layout.rows_per_block(), threads = rows * layout.threads;
   const int wave = cuda::limits(gpu.index).multiprocessors * (2048 / threads);
   const cuda::Grid grid{ceil_div<int64_t>(p.rows.count, rows) * layout.cluster, threads, 0, layout.cluster};
-  cuda::launch<norm_kernel<F>>(grid, gpu, p, Launch{layout, ceil_log2(layout.threads), wave * cuda::knob(8, 1), cuda::knob(9, 1)});
+  cuda::launch<norm_kernel<F>>(grid, gpu, p, Launch{layout, ceil_log2(layout.threads), wave});
 }
 
 template <DType kType, DType kWeightType, bool kAdds, bool kQuantizes>
@@ -60,7 +58,7 @@ void launch_typed(const Params& p, const Layout& layout, Gpu gpu) {
 }  // namespace
 
 void normalize_cuda(const Params& p, Gpu gpu) {
-  const Layout layout = choose_layout(p.hidden, p.warps, cuda::knob(10, 0), cuda::knob(11, 2));
+  const Layout layout = choose_layout(p.hidden, p.warps);
   if (!p.aligned || layout.cluster > 1 || layout.chunks > kManyChunks || !groups_fit_lanes(p.group_size, layout)) {
     return launch<General>(p, layout, gpu);
   }

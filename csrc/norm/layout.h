@@ -20,9 +20,9 @@ struct Layout {
 };
 
 // `warps` is the caller's choice, or 0.
-inline Layout choose_layout(int64_t hidden, int warps, int per_thread_knob, int small_knob) {
+inline Layout choose_layout(int64_t hidden, int warps) {
   const int64_t chunks = ceil_div<int64_t>(hidden, 8);
-  const int64_t wanted = ceil_div<int64_t>(chunks, chunks <= 64 ? small_knob : per_thread_knob ? per_thread_knob : chunks <= kFewChunks * 256 ? kFewChunks : kManyChunks);
+  const int64_t wanted = ceil_div<int64_t>(chunks, chunks <= kFewChunks * 256 ? kFewChunks : kManyChunks);
   Layout layout{0, 1, 0};
   if (warps > 0) {
     layout.cluster = ceil_div(32 * warps, kMaxThreads);

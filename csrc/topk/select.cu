@@ -123,7 +123,9 @@ struct Candidates {
   }
 };
 
-constexpr int kMaxChunks = 1 << 15, kLoadsInFlight = 4;
+constexpr int kMaxChunks = 1 << 15, kLoadsInFlight = 4, kMaxClusterLog2 = 3;
+// What the whole grid brings into L2 ahead of the dependency wait.
+constexpr int kPrefetchBytes = 4 << 20;
 
 struct Layout {
   int chunk_log2;  // Vectors per chunk, up to a warp's.
@@ -173,7 +175,7 @@ __device__ __forceinline__ void find_maxima(const Row<kType>& row, const Layout&
 template <DType kType>
 __global__ void __launch_bounds__(kMaxThreads)
     long_rows_kernel(const __grid_constant__ SelectParams p, const __grid_constant__ Layout layout) {
-  constexpr int kMaxWarps = 16 * kMaxThreads / 32;
+  constexpr int kMaxWarps = kMaxThreads / 32 << kMaxClusterLog2;
   __shared__ Radix radix;
   __shared__ uint2 ranges[kMaxWarps];  // Each warp's least maximum less 1, and its largest.
   extern __shared__ __align__(16) uint32_t maxima[];
@@ -229,22 +231,20 @@ void launch_long_rows(const SelectParams& p, Gpu gpu) {
   constexpr int kWidth = Row<kType>::kWidth;
   const cuda::Limits& device = cuda::limits(gpu.index);
   const int vectors = p.columns / kWidth + 2, k = lesser(p.k, p.columns);
-  // The two lists are equally long for chunks of sqrt(columns / k) values.
+  // Larger chunks mean fewer maxima but more candidates, and a candidate costs a few times as much.
   Layout layout{};
   const auto chunks = [&] { return (vectors >> layout.chunk_log2) + 1; };
   const auto candidates = [&] { return k * kWidth << layout.chunk_log2; };
-  while (layout.chunk_log2 < 5 && (chunks() > 2 * candidates() || chunks() > kMaxChunks + 4)) ++layout.chunk_log2;
-  layout.chunk_log2 += cuda::knob(14, 1) - 1;
+  while (layout.chunk_log2 < 5 && (chunks() > 4 * candidates() || chunks() > kMaxChunks + 4)) ++layout.chunk_log2;
   layout.slack = k / 4;
 
   const int longest = greater(chunks(), lesser(candidates(), p.columns));
-  const int threads = cuda::knob(12, clamp(1 << ceil_log2(greater(longest / 8, vectors / 64)), 128, kMaxThreads));
-  const int most_cluster_log2 = cuda::knob(13, 3);
-  while (device.hopper && layout.cluster_log2 < most_cluster_log2 && p.rows << (layout.cluster_log2 + 1) <= device.multiprocessors &&
+  const int threads = clamp(1 << ceil_log2(greater(longest / 8, vectors / 16)), 128, kMaxThreads);
+  while (device.hopper && layout.cluster_log2 < kMaxClusterLog2 && p.rows << (layout.cluster_log2 + 1) <= device.multiprocessors &&
          vectors >= kLoadsInFlight * threads << (layout.cluster_log2 + 1)) {
     ++layout.cluster_log2;
   }
-  layout.prefetch_vectors = (int64_t{cuda::knob(15, 8)} << 20) / 16 / p.rows;
+  layout.prefetch_vectors = kPrefetchBytes / 16 / p.rows;
   layout.list_offset = 16 * greater(chunks() / 4 + 2, ceil_div(1 << ceil_log2(k), 2));
   const cuda::Grid grid{p.rows << layout.cluster_log2, threads, layout.list_offset + 2 * (k + layout.slack), 1 << layout.cluster_log2};
   cuda::launch<long_rows_kernel<kType>>(grid, gpu, p, layout);
