@@ -20,9 +20,9 @@ struct Counters {
 
   FI_HD uint32_t* started() const { return words; }
   FI_HD uint32_t* handshake(int block) const { return words + kSector * (block + 1); }
-  // Each block has two. One holds every item's columns, and then every item's statistics.
-  FI_HD uint32_t* mailbox(int block, int part) const {
-    return words + unsigned(kHeader + (2 * block + part) * items * kWordsPerItem);
+  // There are two per block. One holds every item's columns, and then every item's statistics.
+  FI_HD uint32_t* mailbox(int index) const {
+    return words + unsigned(kHeader + index * items * kWordsPerItem);
   }
 };
 

@@ -1,5 +1,7 @@
 // Picks the kernel for an attention call.
 #include "attention/decode/config.h"
+#include "attention/mla/config.h"
+#include "attention/prefill/config.h"
 
 namespace fi::attention {
 
@@ -10,6 +12,9 @@ void attend_cuda(const Params& p, const std::function<uint32_t*(int64_t)>& count
     l.grid.counters.words = counters(Counters::size(l.grid.blocks(), l.grid.counters.items));
     attend(p, l, gpu);
   };
+  if (p.latent && mla::has_many_rows(p)) return run(mla::choose_many_rows(p, gpu.index), mla::attend_many_rows);
+  if (p.latent) return run(mla::choose_few_rows(p, gpu.index), mla::attend_few_rows);
+  if (prefill::suits(p)) return run(prefill::choose(p, gpu.index), prefill::attend);
   run(decode::choose(p, gpu.index), decode::attend);
 }
 

@@ -80,8 +80,8 @@ struct Mailbox {
   uint4* sum;
   uint2* statistics;
 
-  static __device__ Mailbox of(const Counters& counters, int block, Part part, unsigned item) {
-    uint32_t* box = counters.mailbox(block, part);
+  static __device__ Mailbox of(const Counters& counters, int index, unsigned item) {
+    uint32_t* box = counters.mailbox(index);
     return {reinterpret_cast<uint4*>(box) + item, reinterpret_cast<uint2*>(box) + (2 * counters.items + item)};
   }
 
@@ -92,6 +92,13 @@ struct Mailbox {
   }
 };
 
+// The mailboxes of a unit's parts, in the order of their keys. All but the first are evenly spaced.
+struct Senders {
+  int count, first, origin, spacing;
+
+  __device__ int mailbox(int rank) const { return rank == 0 ? first : origin + rank * spacing; }
+};
+
 // Gathers one item from the mailboxes of a unit's sharers, with `lanes` neighbouring threads.
 template <int kColumns>
 class Collector {
@@ -100,14 +107,14 @@ class Collector {
  public:
   static constexpr int kBatch = 4;  // Mailboxes that a thread reads at once.
 
-  static __device__ int lanes_log2(const Sharers& sharers) { return lesser(32 - __clz((sharers.count - 1) / kBatch), 5); }
+  static __device__ int lanes_log2(const Senders& senders) { return lesser(32 - __clz((senders.count - 1) / kBatch), 5); }
 
-  // For the whole warp. Each of an item's lanes gets the total. Threads without an item pass no sharers.
-  static __device__ __forceinline__ Sum total(const Counters& counters, Sharers sharers, int item, int lanes) {
+  // For the whole warp. Each of an item's lanes gets the total. Threads without an item pass no senders.
+  static __device__ __forceinline__ Sum total(const Counters& counters, Senders senders, int item, int lanes) {
     Sum all;
 #pragma unroll 1
-    for (int rank = threadIdx.x & (lanes - 1); rank < sharers.count; rank += kBatch * lanes) {
-      add_batch(counters, sharers, item, rank, lanes, all);
+    for (int rank = threadIdx.x & (lanes - 1); rank < senders.count; rank += kBatch * lanes) {
+      add_batch(counters, senders, item, rank, lanes, all);
     }
     if (lanes == 1) return all;
     float highest = all.reference;
@@ -130,7 +137,7 @@ class Collector {
   // After these, a long wait is likely, and polls should leave L2 to the blocks that still work.
   static constexpr int kEagerPolls = 8;
 
-  static __device__ __forceinline__ void add_batch(const Counters& counters, Sharers sharers, int item, int first_rank,
+  static __device__ __forceinline__ void add_batch(const Counters& counters, Senders senders, int item, int first_rank,
                                                    int stride, Sum& all) {
     Mailbox boxes[kBatch];
     Mail mail[kBatch];
@@ -139,8 +146,8 @@ class Collector {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int rank = first_rank + i * stride;
-      boxes[i] = Mailbox::of(counters, sharers.first + rank, rank == 0 ? kFirstPart : kLaterPart, item);
-      missing[i] = exists[i] = rank < sharers.count;
+      boxes[i] = Mailbox::of(counters, senders.mailbox(rank), item);
+      missing[i] = exists[i] = rank < senders.count;
       mail[i] = nothing;
     }
     int polls = kMaxPolls;
@@ -167,19 +174,18 @@ class Collector {
   }
 };
 
-// The slice of a unit's `items` that sharer `rank` merges. Row i of the unit goes to `destination(i)`.
+// Merges the items from `first` to `end` of a unit. Row i of the unit goes to `destination(i)`.
 // `thread` numbers the block's threads, in whole warps.
 template <int kThreads, class Items, class Destinations>
-__device__ __forceinline__ void merge_slice(const Params& p, const Counters& counters, Sharers sharers, int rank,
-                                            int items, int thread, Destinations destination) {
+__device__ __forceinline__ void merge_items(const Params& p, const Counters& counters, Senders senders, int first,
+                                            int end, int thread, Destinations destination) {
   using Gather = Collector<Items::kColumns>;
-  const int slice = ceil_div<unsigned>(items, sharers.count), lanes_log2 = Gather::lanes_log2(sharers);
-  const int first = rank * slice, end = lesser(first + slice, items);
+  const int lanes_log2 = Gather::lanes_log2(senders);
 #pragma unroll 1
   for (int base = first; base + ((thread & ~31) >> lanes_log2) < end; base += kThreads >> lanes_log2) {
     const unsigned item = base + (thread >> lanes_log2);
     const Destination row = item < end ? destination(item / Items::kPerRow) : Destination{};
-    const auto all = Gather::total(counters, row.out ? sharers : Sharers{}, item, 1 << lanes_log2);
+    const auto all = Gather::total(counters, row.out ? senders : Senders{}, item, 1 << lanes_log2);
     if (row.out && (thread & ((1 << lanes_log2) - 1)) == 0) row.write<Items>(p, item % Items::kPerRow, all);
   }
 }

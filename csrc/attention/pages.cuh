@@ -17,6 +17,12 @@ struct PoisonRow {
 };
 static __device__ const PoisonRow kPoison;
 
+// The low and the high word of a page id.
+__device__ __forceinline__ uint2 table_entry(const Params& p, const char* table, unsigned entry) {
+  const auto* words = reinterpret_cast<const uint32_t*>(table + entry * p.table.stride);
+  return {cuda::load_relaxed(words), p.table.wide ? cuda::load_relaxed(words + 1) : 0};
+}
+
 // Up to 32 consecutive entries of a request's table, one to a lane. They stay in two words, as loaded, so
 // that nothing waits for them early.
 struct PageIds {
@@ -39,30 +45,31 @@ struct Place {
 
 struct Pages {
   const char* table;
-  int length, entries;
+  int length, entries, k_first;
 
   // A faulty request has no keys, but is given one, on a page that does not exist.
   static __device__ __forceinline__ Pages of(const Params& p, const Segment& s, const Tile& tile) {
     const int length = tile.exists ? s.request.length : 0;
     return {table_row(p, s.index).data, s.request.fault != Fault::none ? 1 : length,
-            length > 0 ? p.page_size.quotient(length - 1) + 1 : 0};
+            length > 0 ? p.page_size.quotient(length - 1) + 1 : 0, s.request.k_first};
   }
 
   __device__ __forceinline__ PageIds look_up(const Params& p, int first_key) const {
     PageIds ids{p.page_size.quotient(first_key), ~0u, 0};
-    if (const unsigned entry = ids.first_entry + threadIdx.x % 32; entry < entries) {
-      const auto* words = reinterpret_cast<const uint32_t*>(table + entry * p.table.stride);
-      ids.low = cuda::load_relaxed(words);
-      if (p.table.wide) ids.high = cuda::load_relaxed(words + 1);
+    if (const unsigned entry = ids.first_entry + threadIdx.x % 32; entry < entries && p.ragged()) {
+      ids.low = 0;
+    } else if (entry < entries) {
+      const uint2 words = table_entry(p, table, entry);
+      ids.low = words.x, ids.high = words.y;
     }
     return ids;
   }
 
   // For the whole warp.
-  static __device__ __forceinline__ Place find(const Params& p, const PageIds& ids, int key) {
+  __device__ __forceinline__ Place find(const Params& p, const PageIds& ids, int key) const {
     const int entry = p.page_size.quotient(key);
     return {__shfl_sync(cuda::kAllLanes, ids.high ? ~0u : ids.low, entry - ids.first_entry),
-            uint32_t(key - entry * p.page_size.value)};
+            uint32_t(k_first + key - entry * p.page_size.value)};
   }
 };
 

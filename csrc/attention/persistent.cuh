@@ -90,7 +90,7 @@ class Persistent {
 
   __device__ __forceinline__ void post(Part part, int item, const Partial<Items::kColumns>& partial) const {
     const int box = member(blockIdx.x) * grid.teams.value + (blockIdx.x >> grid.team_log2);
-    Mailbox::of(grid.counters, box, part, item).write(Mail::of(partial));
+    Mailbox::of(grid.counters, 2 * box + part, item).write(Mail::of(partial));
   }
 
  private:
@@ -102,9 +102,10 @@ class Persistent {
     for (Segment s = plan.first;; s = last) {
       if (!s.empty() && part_of(t, s) != kWhole) {
         const Sharers teams = plan.run.sharers(t, s);
-        const Sharers boxes{member(block) * grid.teams.value + teams.first, teams.count};
-        const int rank = (block >> grid.team_log2) - teams.first;
-        merge_slice<kThreads, Items>(p, grid.counters, boxes, rank, items(s), thread, [&](int unit_row) {
+        const int box = 2 * (member(block) * grid.teams.value + teams.first), slice = ceil_div<unsigned>(items(s), teams.count);
+        const int first = ((block >> grid.team_log2) - teams.first) * slice;
+        const Senders senders{teams.count, box + kFirstPart, box + kLaterPart, 2};
+        merge_items<kThreads, Items>(p, grid.counters, senders, first, lesser(first + slice, items(s)), thread, [&](int unit_row) {
           const int row = unit_row >> own_tiles_log2();
           const Tile tile = Tile::of(p, t, s, member(block) + unit_row - (row << own_tiles_log2()));
           return Destination::of(p, s, QueryRow::of(p, s, tile, row));

@@ -74,7 +74,7 @@ struct Plan {
   // warp must call this, though not from the same place.
   static __device__ __forceinline__ bool holds(const Params& p, const RawRequest& seen) {
     const bool same = threadIdx.x >= p.requests() || RawRequest::load(p, threadIdx.x) == seen;
-    return cuda::all_threads<1, kThreads>(same && p.requests() <= kThreads);
+    return cuda::all_threads<kThreads>(1, same && p.requests() <= kThreads);
   }
 };
 

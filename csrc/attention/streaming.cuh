@@ -76,7 +76,7 @@ class StreamingBlock : public Persistent<kThreads, Items> {
       const Tile tile = Tile::of(p, t, s, slot);
       const Pages pages = Pages::of(p, s, tile);
       const Copier copier(p, tile);
-      const auto find = [&](const PageIds& ids, int key) { return Pages::find(p, ids, key + lane % Copier::kKeys); };
+      const auto find = [&](const PageIds& ids, int key) { return pages.find(p, ids, key + lane % Copier::kKeys); };
       int key = first_key(s, s.first_step) + key_offset;
       const int end = first_key(s, s.end_step);
       const int release_key = first_key(s, clamp<int64_t>(plan.run.end - s.position - l.release_steps, 0, s.end_step));

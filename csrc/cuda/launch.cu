@@ -1,10 +1,13 @@
 #include "cuda/launch.h"
 
+#include <cudaTypedefs.h>
 #include <cuda_runtime.h>
 
 #include <mutex>
 #include <stdexcept>
 #include <string>
+
+#include "cuda/tma.h"
 
 namespace fi::cuda {
 // TUNE
@@ -63,6 +66,30 @@ const Limits& limits(int device) {
                      attribute(cudaDevAttrComputeCapabilityMajor, device) >= 9};
   });
   return known[device];
+}
+
+CUtensorMap tensor_map(const void* data, std::initializer_list<Axis> axes, Gpu gpu) {
+  // The library does not link the driver, so that it loads on a machine without one.
+  static const auto encode = [] {
+    void* function;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  cuuint64_t sizes[5], strides[5];
+  cuuint32_t box[5], steps[5];
+  int rank = 0;
+  for (const Axis& axis : axes) {
+    sizes[rank] = axis.size, strides[rank] = axis.size == 1 ? 16 : axis.stride;
+    box[rank] = axis.box, steps[rank++] = 1;
+  }
+  const DeviceGuard guard(gpu.index);
+  check(cudaSetDevice(gpu.index));  // A new thread has no context yet, and the driver wants one.
+  CUtensorMap map;
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void*>(data), sizes, strides + 1, box, steps,
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) throw std::runtime_error("torch_fi_ops: no tensor map, error " + std::to_string(status));
+  return map;
 }
 
 void launch_kernel(const void* kernel, std::atomic<uint64_t>& prepared, const Grid& grid, Gpu gpu,

@@ -13,6 +13,14 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool z
       : "memory");
 }
 
+__device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool zeros) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(to), "l"(from),
+               "r"(uint32_t{zeros})
+               : "memory");
+}
+
+__device__ __forceinline__ void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // L2 is coherent, so this is safe ahead of `wait_for_inputs`.
 __device__ __forceinline__ void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

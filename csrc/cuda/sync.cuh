@@ -40,18 +40,24 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 __device__ __forceinline__ void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 // `__syncthreads` for some of a block's warps. Barrier 0 is the whole block's.
-template <int kBarrier, int kThreads>
-__device__ __forceinline__ void sync_warps() {
-  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+template <int kThreads>
+__device__ __forceinline__ void sync_warps(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
 }
 
-// The same, which also tells whether `condition` holds for all of their threads.
-template <int kBarrier, int kThreads>
-__device__ __forceinline__ bool all_threads(bool condition) {
+// Counts towards that barrier without waiting.
+template <int kThreads>
+__device__ __forceinline__ void arrive_at(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+// `sync_warps`, which also tells whether `condition` holds for all of their threads.
+template <int kThreads>
+__device__ __forceinline__ bool all_threads(int barrier, bool condition) {
   uint32_t all = condition;
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.and.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
                : "+r"(all)
-               : "n"(kBarrier), "n"(kThreads)
+               : "r"(barrier), "n"(kThreads)
                : "memory");
   return all;
 }

@@ -98,9 +98,9 @@ class Block : StreamingBlock<kThreads, typename C::Items> {
       }
       // The last stage is held back to carry the results from warp to warp.
       accumulator.spill(reinterpret_cast<float*>(stage(pipe, at.stage)), shared.statistics[pipe]);
-      cuda::sync_warps<2, 32 * kPipes>();
+      cuda::sync_warps<32 * kPipes>(2);
       finish(part, count, at.stage);
-      cuda::sync_warps<2, 32 * kPipes>();
+      cuda::sync_warps<32 * kPipes>(2);
       if (lane == 0) ring.empty[at.stage].arrive();
       at.advance(l.stages);
     } while (this->advance(s));

@@ -1,0 +1,371 @@
+// MLA for up to 32 query rows a tile. Four math warps share each stage of 32 keys: each takes a quarter of
+// the columns in both products, and a quarter of the rows in the softmax between them.
+//
+// A wgmma tile of 64 keys would fill the shared memory twice over. These stages leave room for the next
+// launch's block, whose start then hides behind this one's end.
+#include "attention/mla/config.h"
+#include "attention/streaming.cuh"
+#include "cuda/mma.cuh"
+
+namespace fi::attention::mla {
+namespace {
+
+constexpr int kMathWarps = 4, kLoaderWarps = 2, kThreads = 32 * (kMathWarps + kLoaderWarps), kStageKeys = 32;
+
+template <DType kCacheType, int kPaddedValueDim, int kTileRows>
+struct Config {
+  static constexpr DType kCache = kCacheType;
+  static constexpr bool kFp8 = kCache == DType::e4m3;
+  static constexpr DType kMath = kFp8 ? DType::f16 : kCache;
+  static constexpr int kRows = kTileRows, kBands = kRows / 16;
+  // Warp w takes the w-th 16 of every 64 columns.
+  static constexpr int kValueSlices = kPaddedValueDim / 64, kKeySlices = kValueSlices + kRopeDim / 64;
+  static constexpr int kSliceBytes = 64 * size_of(kCache), kRowBytes = kKeySlices * kSliceBytes;
+  using Stage = Rows<kStageKeys, kRowBytes>;
+
+  // An item is what one thread holds of a row in two slices.
+  struct Items {
+    static constexpr int kColumns = 8, kPerRow = kPaddedValueDim / kColumns;
+    static __device__ int column(int item, int pair) {
+      const int within = kFp8 ? item % 4 * 4 + pair % 2 * 2 : item % 4 * 2 + pair % 2 * 8;
+      return item / 16 * 128 + pair / 2 * 64 + item / 4 % 4 * 16 + within;
+    }
+  };
+};
+
+template <class C>
+struct Copier {
+  static constexpr int kKeys = kStageKeys / kLoaderWarps;
+  using Share = Rows<kKeys, C::kRowBytes>;
+
+  const Params& p;
+
+  __device__ Copier(const Params& p, const Tile&) : p(p) {}
+  __device__ const char* row(const Place& place) const { return place.row(p, p.k, p.k.data); }
+  __device__ int bytes() const { return p.head_dim * size_of(C::kCache); }
+
+  __device__ __forceinline__ void prefetch(const Place& place, int keys) const { Share::prefetch(row(place), keys, bytes()); }
+  __device__ __forceinline__ void copy(uint32_t to, const Place& place, int keys, cuda::CachePolicy policy) const {
+    Share::copy(to, row(place), keys, bytes(), policy);
+  }
+  __device__ __forceinline__ void copy_unaligned(uint8_t* to, const Place& place, int keys) const {
+    Share::copy_unaligned(to, row(place), keys, bytes());
+  }
+};
+
+// What the math warps pass to each other. Rows are padded against bank conflicts.
+template <class C>
+struct Exchange {
+  alignas(16) float dots[kMathWarps][C::kRows][kStageKeys + 8];
+  alignas(16) uint16_t weights[C::kRows][kStageKeys + 8];
+  float shrink[C::kRows];
+  float2 statistics[C::kRows];
+  Destination destinations[C::kRows];
+};
+
+__device__ __forceinline__ void sync_math() { cuda::sync_warps<32 * kMathWarps>(2); }
+
+template <class C>
+class Accumulator {
+  static constexpr int kBands = C::kBands, kLaneColumns = C::kFp8 ? 4 : 2;
+
+  const Params& p;
+  Exchange<C>& exchange;
+  const int warp, lane = threadIdx.x % 32, g = lane / 4, c = lane % 4;
+  const uint16_t* q_rows[kBands][2];
+  int q_columns[kBands][2];
+  uint4 q[kBands][C::kKeySlices];
+  float q_scale[kBands][2];
+  float out[kBands][C::kValueSlices][2][4] = {};
+  // In the softmax, eight lanes take a row of each band, and a lane four keys.
+  float reference[kBands], weight[kBands] = {}, factor;
+  KeyRange visible[kBands];
+
+  __device__ int softmax_row(int band) const { return 16 * band + 4 * warp + lane / 8; }
+
+ public:
+  // Reads nothing, so it can run ahead of the dependency wait.
+  __device__ __forceinline__ Accumulator(const Params& p, Exchange<C>& exchange, int warp, const Segment& s, const Tile& tile)
+      : p(p), exchange(exchange), warp(warp) {
+#pragma unroll
+    for (int b = 0; b < kBands; ++b) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        const QueryRow row = QueryRow::of(p, s, tile, 16 * b + 8 * h + g);
+        const int first = 16 * warp + kLaneColumns * c;
+        q_rows[b][h] = reinterpret_cast<const uint16_t*>(row.in_q(p, s)) + first;
+        q_columns[b][h] = row.exists ? p.head_dim - first : 0;
+        q_scale[b][h] = 1;
+      }
+      reference[b] = kNoScore;
+      visible[b] = visible_keys(p, s.request, QueryRow::of(p, s, tile, softmax_row(b)).token);
+    }
+  }
+
+  // Starts the loads, and does not wait for them.
+  __device__ __forceinline__ void load_queries() {
+    with_query_loader(p, [&](auto load_pair) {
+#pragma unroll
+      for (int i = 0; i < kBands * C::kKeySlices; ++i) {
+        const int b = i / C::kKeySlices, first = i % C::kKeySlices * 64, second = first + (C::kFp8 ? 2 : 8);
+        const auto pair = [&](int h, int at) { return at < q_columns[b][h] ? load_pair(q_rows[b][h] + at) : 0; };
+        q[b][i % C::kKeySlices] = {pair(0, first), pair(1, first), pair(0, second), pair(1, second)};
+      }
+    });
+    factor = p.k_scale[0];
+  }
+
+  __device__ __forceinline__ void begin() {
+    factor = score_factor(p, factor);
+    if (!C::kFp8 || p.dtype == DType::f16) return;
+#pragma unroll
+    for (int i = 0; C::kFp8 && i < 2 * kBands; ++i) {
+      q_scale[i / 2][i % 2] = narrow_to_f16([&](auto visit) {
+#pragma unroll
+        for (uint4& x : q[i / 2]) visit(i % 2 ? x.y : x.x), visit(i % 2 ? x.w : x.z);
+      });
+    }
+  }
+
+  __device__ __forceinline__ void add_stage(uint32_t stage, int first_key) {
+    multiply_keys(stage);
+    sync_math();
+#pragma unroll
+    for (int b = 0; b < kBands; ++b) weigh(b, first_key + lane % 8 * 4);
+    sync_math();
+    rescale();
+    multiply_values(stage);
+  }
+
+  // Calls `visit(row, item within the row, partial)` for each item of this thread.
+  template <class Visit>
+  __device__ __forceinline__ void finish(Visit visit) const {
+#pragma unroll
+    for (int b = 0; b < kBands; ++b) {
+      const float total = cuda::lanes_sum(weight[b], 1, 8);
+      if (lane % 8 == 0) exchange.statistics[softmax_row(b)] = {reference[b], total};
+    }
+    sync_math();
+#pragma unroll
+    for (int i = 0; i < 2 * kBands; ++i) {
+      const int b = i / 2, h = i % 2, row = 8 * i + g;
+      const float2 statistics = exchange.statistics[row];
+#pragma unroll
+      for (int j = 0; j < C::kValueSlices / 2; ++j) {
+        Partial<8> item{statistics.x, statistics.y};
+#pragma unroll
+        for (int e = 0; e < 8; ++e) {
+          const auto& tiles = out[b][2 * j + e / 4];
+          item.sum[e] = C::kFp8 ? tiles[e % 2][2 * h + e / 2 % 2] : tiles[e / 2 % 2][2 * h + e % 2];
+        }
+        visit(row, 16 * j + 4 * warp + c, item);
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void multiply_keys(uint32_t stage) const {
+    float dots[kBands][kStageKeys / 8][4] = {};
+    const uint32_t keys = stage + (C::kFp8 ? C::Stage::offset(lane, warp)
+                                           : C::Stage::offset(lane % 8 + lane / 16 * 8, 2 * warp + lane / 8 % 2));
+#pragma unroll
+    for (int i = 0; i < C::kKeySlices; ++i) {
+      uint2 k[kStageKeys / 8];
+      const uint4 x = cuda::load_matrices<false>(keys + i * C::kSliceBytes);
+      if constexpr (C::kFp8) {
+        const auto widen = [](uint32_t word) { return uint2{cuda::widen_e4m3(word), cuda::widen_e4m3(word >> 16)}; };
+        k[0] = widen(x.x), k[1] = widen(x.y), k[2] = widen(x.z), k[3] = widen(x.w);
+      } else {
+        const uint4 y = cuda::load_matrices<false>(keys + i * C::kSliceBytes + 16 * C::kRowBytes);
+        k[0] = {x.x, x.y}, k[1] = {x.z, x.w}, k[2] = {y.x, y.y}, k[3] = {y.z, y.w};
+      }
+#pragma unroll
+      for (int j = 0; j < 4 * kBands; ++j) cuda::mma<C::kMath>(dots[j / 4][j % 4], q[j / 4][i], k[j % 4]);
+    }
+#pragma unroll
+    for (int j = 0; j < 8 * kBands; ++j) {
+      const int b = j / 8, n = j / 2 % 4, h = j % 2;
+      const float scale = C::kFp8 ? q_scale[b][h] : 1;
+      *reinterpret_cast<float2*>(&exchange.dots[warp][16 * b + 8 * h + g][8 * n + 2 * c]) = {
+          dots[b][n][2 * h] * scale, dots[b][n][2 * h + 1] * scale};
+    }
+  }
+
+  __device__ __forceinline__ void weigh(int b, int key) {
+    const int row = softmax_row(b);
+    float s[4] = {};
+#pragma unroll
+    for (int w = 0; w < kMathWarps; ++w) {
+      const float4 x = reinterpret_cast<const float4*>(exchange.dots[w][row])[lane % 8];
+      s[0] += x.x, s[1] += x.y, s[2] += x.z, s[3] += x.w;
+    }
+    // Unlike an assignment, the addition keeps a poisoned NaN.
+#pragma unroll
+    for (int i = 0; i < 4; ++i) s[i] = fmaf(s[i], factor, visible[b].contains(key + i) ? 0 : -INFINITY);
+    const float highest = fmaxf(fmaxf(s[0], s[1]), fmaxf(s[2], s[3]));
+    float shrink = 1;
+    if (__any_sync(cuda::kAllLanes, highest > reference[b] + kSlack)) {
+      const float higher = fmaxf(reference[b], cuda::lanes_max(highest, 1, 8));
+      weight[b] *= shrink = cuda::exp2_fast(reference[b] - higher);
+      reference[b] = higher;
+    }
+#pragma unroll
+    for (float& x : s) x = cuda::exp2_fast(x - reference[b]);
+    reinterpret_cast<uint2*>(exchange.weights[row])[lane % 8] = {cuda::pack(C::kMath, s[0], s[1]), cuda::pack(C::kMath, s[2], s[3])};
+    if (lane % 8 == 0) exchange.shrink[row] = shrink;
+    weight[b] += (s[0] + s[1]) + (s[2] + s[3]);
+  }
+
+  __device__ __forceinline__ void rescale() {
+#pragma unroll
+    for (int b = 0; b < kBands; ++b) {
+      const float shrink[2] = {exchange.shrink[16 * b + g], exchange.shrink[16 * b + 8 + g]};
+      if (!__any_sync(cuda::kAllLanes, shrink[0] != 1 || shrink[1] != 1)) continue;
+#pragma unroll
+      for (int i = 0; i < 8 * C::kValueSlices; ++i) out[b][i / 8][i / 4 % 2][i % 4] *= shrink[i / 2 % 2];
+    }
+  }
+
+  __device__ __forceinline__ void multiply_values(uint32_t stage) {
+    uint4 w[kBands][2];
+#pragma unroll
+    for (int j = 0; j < 2 * kBands; ++j) {
+      w[j / 2][j % 2] = cuda::load_matrices<false>(
+          cuda::shared_address(&exchange.weights[j / 2 * 16 + lane % 16][j % 2 * 16 + lane / 16 * 8]));
+    }
+    const uint32_t values = stage + (C::kFp8 ? C::Stage::offset(lane, warp) : C::Stage::offset(lane % 16, 2 * warp + lane / 16));
+#pragma unroll
+    for (int i = 0; i < C::kValueSlices; ++i) {
+      uint2 v[2][2];  // By half of the keys, and by tile of columns.
+      const uint4 x = cuda::load_matrices<true>(values + i * C::kSliceBytes);
+      if constexpr (C::kFp8) {
+        // Each word has two columns of two keys. The even columns make one tile and the odd ones the other.
+        const auto widen = [](uint32_t early, uint32_t late, uint2(&tiles)[2]) {
+          early = __byte_perm(early, 0, 0x3120), late = __byte_perm(late, 0, 0x3120);
+          tiles[0] = {cuda::widen_e4m3(early), cuda::widen_e4m3(late)};
+          tiles[1] = {cuda::widen_e4m3(early >> 16), cuda::widen_e4m3(late >> 16)};
+        };
+        widen(x.x, x.y, v[0]), widen(x.z, x.w, v[1]);
+      } else {
+        const uint4 y = cuda::load_matrices<true>(values + i * C::kSliceBytes + 16 * C::kRowBytes);
+        v[0][0] = {x.x, x.y}, v[0][1] = {x.z, x.w}, v[1][0] = {y.x, y.y}, v[1][1] = {y.z, y.w};
+      }
+#pragma unroll
+      for (int j = 0; j < 4 * kBands; ++j) {
+        const int half = j / (2 * kBands), b = j / 2 % kBands;
+        cuda::mma<C::kMath>(out[b][i][j % 2], w[b][half], v[half][j % 2]);
+      }
+    }
+  }
+};
+
+template <class C>
+class Block : StreamingBlock<kThreads, typename C::Items> {
+  using Items = typename C::Items;
+  using Base = StreamingBlock<kThreads, Items>;
+  using Base::guessing, Base::l, Base::lane, Base::p, Base::t, Base::warp;
+
+ public:
+  struct Shared : Base::Shared {
+    Ring ring;
+    Exchange<C> exchange;
+  };
+
+  __device__ Block(const Params& p, const Streaming& l, Shared& shared, uint8_t* stages)
+      : Base(p, l, shared), shared(shared), stages(stages) {}
+
+  __device__ __forceinline__ void operator()() {
+    if (warp == kMathWarps && lane < kMaxStages) {
+      shared.ring.full[lane].init(32 * kLoaderWarps);
+      shared.ring.empty[lane].init(kMathWarps);
+    }
+    this->run(32 * kMathWarps, [&](Segment& s) {
+      if (warp < kMathWarps) return compute(s);
+      const int key_offset = (warp - kMathWarps) * Copier<C>::kKeys;
+      return this->template load<Copier<C>>(s, shared.ring, this->member(blockIdx.x), key_offset,
+                                            stages + key_offset * C::kRowBytes, C::Stage::kBytes);
+    });
+  }
+
+ private:
+  Shared& shared;
+  uint8_t* const stages;
+
+  __device__ __forceinline__ bool compute(Segment& s) {
+    cuda::RingPosition at;
+    do {
+      const Tile tile = Tile::of(p, t, s, this->member(blockIdx.x));
+      Accumulator<C> accumulator(p, shared.exchange, warp, s, tile);
+      const Part part = part_of(t, s);
+      if (guessing) cuda::wait_for_inputs();
+      if (!this->confirm(guessing && warp == kMathWarps - 1, [&] { accumulator.load_queries(); })) return false;
+      if (s.empty()) continue;
+
+      if (threadIdx.x < C::kRows) shared.exchange.destinations[lane] = Destination::of(p, s, QueryRow::of(p, s, tile, lane));
+      accumulator.begin();
+#pragma unroll 1
+      for (int key = s.first_step * kStageKeys; key < s.end_step * kStageKeys; key += kStageKeys) {
+        shared.ring.full[at.stage].wait(at.parity);
+        accumulator.add_stage(cuda::shared_address(stages + at.stage * C::Stage::kBytes), key);
+        __syncwarp();
+        if (lane == 0) shared.ring.empty[at.stage].arrive();
+        at.advance(l.stages);
+      }
+      if (part == kWhole) {
+        accumulator.finish([&](int row, int item, const Partial<8>& sum) {
+          if (const Destination to = shared.exchange.destinations[row]; to.out) to.write<Items>(p, item, sum);
+        });
+      } else {
+        accumulator.finish([&](int row, int item, const Partial<8>& sum) {
+          if (shared.exchange.destinations[row].out) this->post(part, row * Items::kPerRow + item, sum);
+        });
+      }
+      sync_math();
+    } while (this->advance(s));
+    return true;
+  }
+};
+
+template <class C>
+__global__ void __launch_bounds__(kThreads, C::kBands == 1 ? 2 : 1)
+    few_rows_kernel(const __grid_constant__ Params p, const __grid_constant__ Streaming l) {
+  __shared__ typename Block<C>::Shared shared;
+  extern __shared__ __align__(128) uint8_t stages[];
+  Block<C>(p, l, shared, stages)();
+}
+
+template <DType kCache, int kValueDim>
+void launch_for_dim(const Params& p, const Streaming& l, Gpu gpu) {
+  const cuda::Grid grid{l.grid.blocks(), kThreads, l.shared_bytes};
+  if (l.grid.tiling.rows_log2 == 4) return cuda::launch<few_rows_kernel<Config<kCache, kValueDim, 16>>>(grid, gpu, p, l);
+  cuda::launch<few_rows_kernel<Config<kCache, kValueDim, 32>>>(grid, gpu, p, l);
+}
+
+template <DType kCache>
+void launch(const Params& p, const Streaming& l, Gpu gpu) {
+  padded_value_dim(p) == 256 ? launch_for_dim<kCache, 256>(p, l, gpu) : launch_for_dim<kCache, 512>(p, l, gpu);
+}
+
+}  // namespace
+
+Streaming choose_few_rows(const Params& p, int device) {
+  const int rows = greater(p.max_q_len * p.group.value, 1), dim = padded_value_dim(p);
+  const int tile_rows = cuda::knob(17, rows > 16 ? 32 : 16), tiles = ceil_div(rows, tile_rows);
+  const int team_log2 = lesser(ceil_log2(tiles), 3);
+  const int64_t units = int64_t{greater(p.batch, 1)} * ceil_div(tiles, 1 << team_log2);
+  Streaming l{};
+  l.grid = {{ceil_log2(tile_rows), team_log2, ceil_log2(kStageKeys)},
+            {nullptr, lesser(rows, tile_rows) * dim / 8},
+            choose_teams(units, team_log2, 64, device),
+            team_log2};
+  l.choose(p, units, kStageKeys / kLoaderWarps, kStageKeys * (dim + kRopeDim) * size_of(p.cache_dtype), tiles == 1, device);
+  return l;
+}
+
+void attend_few_rows(const Params& p, const Streaming& l, Gpu gpu) {
+  if (p.cache_dtype == DType::f16) return launch<DType::f16>(p, l, gpu);
+  if (p.cache_dtype == DType::bf16) return launch<DType::bf16>(p, l, gpu);
+  launch<DType::e4m3>(p, l, gpu);
+}
+
+}  // namespace fi::attention::mla

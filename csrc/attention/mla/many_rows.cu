@@ -1,0 +1,369 @@
+// MLA for tiles of 64 query rows, on TMA and wgmma.
+//
+// One warpgroup holds most of q in registers and turns each stage of 64 keys into weights. Two more each
+// multiply those by half of the values, which are the same stage. With q out of shared memory, three stages
+// of values fit. The keys' RoPE columns have two buffers of their own, where the weights then replace them.
+#include "attention/mla/config.h"
+#include "attention/streaming.cuh"
+#include "attention/tile_softmax.cuh"
+#include "cuda/mma.cuh"
+#include "cuda/tma.cuh"
+#include "cuda/wgmma.cuh"
+
+namespace fi::attention::mla {
+namespace {
+
+using cuda::Operand;
+
+constexpr int kThreads = 3 * 128, kRows = 64, kKeys = 64, kStages = 3, kRopeStages = 2, kAtomBytes = 1024;
+
+struct Maps {
+  CUtensorMap values, rope;
+};
+
+template <DType kType, int kValueDim>
+class Block : Persistent<kThreads, TileItems<kValueDim>, 16> {
+  using Items = TileItems<kValueDim>;
+  using Base = Persistent<kThreads, Items, 16>;
+  using Base::guessing, Base::lane, Base::p, Base::t, Base::warp;
+
+  // A stage is 8 bands of 8 keys, and a band is one atom for each 64 columns.
+  static constexpr int kBandBytes = kValueDim / 64 * kAtomBytes, kStageBytes = kKeys / 8 * kBandBytes;
+  static constexpr int kPanelBytes = 8 * kAtomBytes;  // 64 rows of 64 columns.
+  // Of q's slices of 16 columns, the last eight stay in shared memory.
+  static constexpr int kHeldSlices = (kValueDim + kRopeDim) / 16 - 8;
+
+ public:
+  struct Shared {
+    uint8_t stages[kStages][kStageBytes];
+    uint8_t rope[kRopeStages][kPanelBytes];
+    uint8_t q[2][kPanelBytes];
+    typename Base::Shared base;
+    cuda::Barrier full[kStages], weighed[kStages], empty[kStages], rope_full[kRopeStages];
+    float references[kStages][kRows];
+    float weights[kStages][kRows];  // With a segment's last stage.
+    bool poisoned[kStages];
+    Segment parked[kThreads / 32];
+    Segment to_load;  // Its first step is the next to be copied.
+    int2 rope_to_load[kKeys / 8];  // Where the boxes of the last stage copied are. Its RoPE columns lag by one.
+    bool rope_pending;
+  };
+
+  __device__ Block(const Params& p, const ManyRows& l, const Maps& maps, Shared& shared)
+      : Base(p, l.grid, shared.base), l(l), maps(maps), shared(shared) {}
+
+  __device__ __forceinline__ void operator()() {
+    if (warp == kCopyingWarp && lane < kStages) {
+      cuda::prefetch_map(lane ? maps.rope : maps.values);
+      if (lane < kRopeStages) shared.rope_full[lane].init(1);
+      if (lane == 0) shared.rope_pending = false;
+      shared.full[lane].init(1);
+      shared.weighed[lane].init(4);
+      shared.empty[lane].init(8);
+      cuda::publish_to_tensor_cores();
+    }
+    if (warp < 4) {
+      cuda::set_registers<168, 184>();
+      this->run(0, [&](Segment& s) { return weigh_keys(s); });
+    } else {
+      cuda::set_registers<168, 160>();
+      this->run(0, [&](Segment& s) { return sum_values(s); });
+    }
+  }
+
+ private:
+  static constexpr int kCopyingWarp = kThreads / 32 - 1;
+
+  const ManyRows& l;
+  const Maps& maps;
+  Shared& shared;
+
+  __device__ int row(int h) const { return warp % 4 * 16 + 8 * h + lane / 4; }
+  __device__ Tile tile_of(const Segment& s) const { return Tile::of(p, t, s, this->member(blockIdx.x)); }
+
+  // Moves a warp's segment out of its registers, which the loop over the keys needs.
+  __device__ __forceinline__ const Segment& park(const Segment& s) const {
+    __syncwarp();
+    if (lane == 0) shared.parked[warp] = s;
+    __syncwarp();
+    return shared.parked[warp];
+  }
+
+  __device__ __forceinline__ bool weigh_keys(Segment& s) {
+    cuda::wait_for_inputs();
+    if (!this->confirm(guessing && warp == 0, [] {})) return false;
+    cuda::RingPosition at, rope_at;
+    do {
+      uint4 q[kHeldSlices];
+      load_queries(s, q);
+      const int end = s.end_step * kKeys, unmasked = s.request.length - s.request.q_len - kKeys;
+      const Segment& parked = park(s);
+      const float factor = score_factor(p, p.k_scale[0]);
+      TileSoftmax softmax;
+      int owed = -1;
+#pragma unroll 1
+      for (int key = s.first_step * kKeys; key < end; key += kKeys) {
+        const uint32_t rope = cuda::shared_address(shared.rope[rope_at.stage]);
+        const Operand keys = Operand::at(cuda::shared_address(shared.stages[at.stage]), kBandBytes);
+        const Operand q_rest = Operand::at(cuda::shared_address(shared.q), kAtomBytes);
+        float scores[kKeys / 2];
+        shared.full[at.stage].wait(at.parity);
+        cuda::begin_products();
+#pragma unroll
+        for (int i = 0; i < kHeldSlices; ++i) cuda::wgmma<kType, false>(scores, q[i], keys + (i / 4 * kAtomBytes + i % 4 * 32), i > 0);
+        cuda::commit_products();
+#pragma unroll
+        for (int i = 0; i < 4; ++i) cuda::wgmma<kType, false>(scores, q_rest + 32 * i, keys + (kBandBytes - kAtomBytes + 32 * i), true);
+        shared.rope_full[rope_at.stage].wait(rope_at.parity);
+        cuda::begin_products();
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          cuda::wgmma<kType, false>(scores, q_rest + (kPanelBytes + 32 * i), Operand::at(rope, kAtomBytes) + 32 * i, true);
+        }
+        cuda::commit_products();
+        // Handing over the previous stage only now makes its product run during this one's softmax.
+        cuda::await_products<1>();
+        if (owed >= 0 && lane == 0) shared.weighed[owed].arrive();
+        cuda::await_products<0>();
+        cuda::pin(scores);
+
+        const float rest = TileSoftmax::prescale(p, factor, scores);
+        if (key > unmasked) trim(parked, key, at.stage, scores);
+        float shrink[2];
+        softmax.weigh(scores, rest, shrink);
+        if (shared.poisoned[at.stage]) softmax.weight[0] = softmax.weight[1] = NAN;
+        cuda::sync_warps<128>(2);  // All four warps have read the RoPE columns.
+        const int own = warp * 16 + lane % 16;
+#pragma unroll
+        for (int i = 0; i < kKeys / 16; ++i) {
+          cuda::store_matrices(rope + own / 8 * kAtomBytes + cuda::swizzled(own, 2 * i + lane / 16),
+                               TileSoftmax::operand<kType>(scores, i));
+        }
+        const bool last = key + kKeys == end;
+#pragma unroll
+        for (int h = 0; h < 2; ++h) {
+          if (lane % 4 == 0) shared.references[at.stage][row(h)] = softmax.reference[h];
+          if (!last) continue;
+          const float total = cuda::lanes_sum(softmax.weight[h], 1, 4);
+          if (lane % 4 == 0) shared.weights[at.stage][row(h)] = total;
+        }
+        cuda::publish_to_tensor_cores();
+        __syncwarp();
+        owed = last || !l.delays ? -1 : at.stage;
+        if (owed < 0 && lane == 0) shared.weighed[at.stage].arrive();
+        at.advance(kStages), rope_at.advance(kRopeStages);
+      }
+      s = parked;
+    } while (this->advance(s));
+    if (warp == 0) this->listen();
+    return true;
+  }
+
+  __device__ __forceinline__ void load_queries(const Segment& s, uint4 (&q)[kHeldSlices]) const {
+    const uint16_t* from[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      // A row that only pads the tile may hold anything.
+      const QueryRow query = QueryRow::of(p, s, tile_of(s), row(h));
+      from[h] = reinterpret_cast<const uint16_t*>(query.exists ? query.in_q(p, s) : p.q.data) + lane % 4 * 2;
+    }
+    const auto pair = [&](int h, int at) { return *reinterpret_cast<const uint32_t*>(from[h] + at); };
+    uint32_t rest[32];
+#pragma unroll
+    for (int i = 0; i < 32; ++i) rest[i] = pair(i % 2, 16 * kHeldSlices + i / 2 * 8);
+#pragma unroll
+    for (int i = 0; i < kHeldSlices; ++i) q[i] = {pair(0, 16 * i), pair(1, 16 * i), pair(0, 16 * i + 8), pair(1, 16 * i + 8)};
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      const int at = (2 * warp + i % 2) * kAtomBytes + cuda::swizzled(lane / 4, i / 2 % 8) + lane % 4 * 4;
+      *reinterpret_cast<uint32_t*>(shared.q[i / 16] + at) = rest[i];
+    }
+    cuda::publish_to_tensor_cores();
+    cuda::sync_warps<128>(2);
+  }
+
+  // For a request's last stages: masks the scores, and zeroes the values past its length, which may be NaN.
+  __device__ __forceinline__ void trim(const Segment& s, int key, int stage, float (&scores)[kKeys / 2]) const {
+    const auto visible = [&](int h) { return visible_keys(p, s.request, QueryRow::of(p, s, tile_of(s), row(h)).token); };
+    TileSoftmax::mask(scores, {visible(0), visible(1)}, key);
+#pragma unroll 1
+    for (int i = greater(s.request.length - key, 0) * (kValueDim / 8) + threadIdx.x; i < kKeys * kValueDim / 8; i += 128) {
+      const unsigned r = unsigned(i) / (kValueDim / 8), chunk = unsigned(i) % (kValueDim / 8);
+      *reinterpret_cast<uint4*>(shared.stages[stage] + r / 8 * kBandBytes + chunk / 8 * kAtomBytes + r % 8 * 128 + chunk % 8 * 16) = {};
+    }
+  }
+
+  __device__ __forceinline__ bool sum_values(Segment& s) {
+    cuda::wait_for_inputs();
+    if (!this->confirm()) return false;
+    cuda::release_next_kernel();
+    PageIds ids;
+    if (warp == kCopyingWarp) {
+      ids = seek(s);
+#pragma unroll 1
+      for (int stage = 0; stage < kStages; ++stage) copy_next(stage, stage - 1, ids);
+    }
+    const int half = warp / 4 - 1;
+    cuda::RingPosition at;
+    int rope_stage = 0;
+    do {
+      if (s.empty()) continue;
+      const Segment& parked = park(s);
+      float sums[kValueDim / 4] = {}, reference[2] = {kNoScore, kNoScore}, weight[2];
+#pragma unroll 1
+      for (int steps = s.end_step - s.first_step; steps > 0; --steps) {
+        const uint32_t stage = cuda::shared_address(shared.stages[at.stage]);
+        shared.weighed[at.stage].wait(at.parity);
+        const float higher[2] = {shared.references[at.stage][row(0)], shared.references[at.stage][row(1)]};
+        if (__any_sync(cuda::kAllLanes, higher[0] != reference[0] || higher[1] != reference[1])) {
+          TileSoftmax::rescale(sums, {cuda::exp2_fast(reference[0] - higher[0]), cuda::exp2_fast(reference[1] - higher[1])});
+          reference[0] = higher[0], reference[1] = higher[1];
+        }
+        const Operand weights = Operand::at(cuda::shared_address(shared.rope[rope_stage]), kAtomBytes);
+        const Operand values = Operand::at(stage + half * kBandBytes / 2, kBandBytes, kAtomBytes);
+        cuda::pin(sums);
+        cuda::begin_products();
+#pragma unroll
+        for (int i = 0; i < kKeys / 16; ++i) cuda::wgmma<kType, true>(sums, weights + 32 * i, values + 2 * i * kBandBytes, true);
+        cuda::commit_products();
+        if (steps == 1) weight[0] = shared.weights[at.stage][row(0)], weight[1] = shared.weights[at.stage][row(1)];
+        cuda::await_products<0>();
+        cuda::pin(sums);
+        __syncwarp();
+        if (lane == 0) shared.empty[at.stage].arrive();
+        if (warp == kCopyingWarp) {
+          shared.empty[at.stage].wait(at.parity);
+          copy_next(at.stage, rope_stage, ids);
+        }
+        at.advance(kStages), rope_stage ^= 1;
+      }
+      finish(parked, half, sums, reference, weight);
+      s = parked;
+    } while (this->advance(s));
+    return true;
+  }
+
+  __device__ __forceinline__ void finish(const Segment& s, int half, const float (&sums)[kValueDim / 4],
+                                         const float (&reference)[2], const float (&weight)[2]) const {
+    const Part part = part_of(t, s);
+    const int first_item = half * Items::kPerRow / 2 + lane % 4;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const QueryRow query = QueryRow::of(p, s, tile_of(s), row(h));
+      if (!query.exists) continue;
+      if (part == kWhole) {
+        const Destination to = Destination::of(p, s, query);
+        const float scale = to.conclude(reference[h], weight[h], first_item == 0);
+        auto* words = reinterpret_cast<uint32_t*>(to.out) + half * kValueDim / 4 + lane % 4;
+#pragma unroll
+        for (int j = 0; j < kValueDim / 16; ++j) {
+          words[4 * j] = cuda::pack(kType, sums[4 * j + 2 * h] * scale, sums[4 * j + 2 * h + 1] * scale);
+        }
+      } else {
+#pragma unroll
+        for (int j = 0; j < kValueDim / 64; ++j) {
+          this->post(part, row(h) * Items::kPerRow + first_item + 4 * j, Items::take(sums, h, j, reference[h], weight[h]));
+        }
+      }
+    }
+  }
+
+  // The copying warp moves to `s`, or past it if it is empty, and starts to look up its pages.
+  __device__ __forceinline__ PageIds seek(Segment s) const {
+    const bool more = !s.empty() || this->advance(s);
+    __syncwarp();
+    if (lane == 0) shared.to_load = s;
+    __syncwarp();
+    return more ? Pages::of(p, s, tile_of(s)).look_up(p, s.first_step * kKeys) : PageIds{};
+  }
+
+  __device__ __forceinline__ void copy_next(int stage, int rope_stage, PageIds& ids) const {
+    const int offset = lane * l.box_keys;
+    if (shared.rope_pending) {
+      if (lane == 0) cuda::arrive_expecting(shared.rope_full[rope_stage], kPanelBytes);
+      __syncwarp();
+      if (offset < kKeys) {
+        const int2 box = shared.rope_to_load[lane];
+        cuda::copy_box(cuda::shared_address(shared.rope[rope_stage]) + offset / 8 * kAtomBytes, maps.rope, {0, 0, box.x, box.y},
+                       shared.rope_full[rope_stage], l.policy);
+      }
+    }
+    Segment& s = shared.to_load;
+    const bool more = !s.empty();
+    __syncwarp();
+    if (lane == 0) shared.rope_pending = more;
+    __syncwarp();
+    if (!more) return;
+    const int step = s.first_step, key = step * kKeys + offset;
+    const Place place = Pages{}.find(p, ids, key);
+    const bool wanted = offset < kKeys && key < s.request.length && tile_of(s).exists;
+    const bool poisoned = __any_sync(cuda::kAllLanes, wanted && !place.exists(p)) || s.request.fault != Fault::none;
+    if (lane == 0) {
+      shared.poisoned[stage] = poisoned;
+      cuda::arrive_expecting(shared.full[stage], kStageBytes);
+      s.first_step = step + 1;
+    }
+    __syncwarp();
+    if (offset < kKeys) {
+      const int2 box = shared.rope_to_load[lane] = {int(place.token / 8), wanted && place.exists(p) ? int(place.page) : -1};
+      cuda::copy_box(cuda::shared_address(shared.stages[stage]) + offset / 8 * kBandBytes, maps.values, {0, 0, box.x, box.y},
+                     shared.full[stage], l.policy);
+      cuda::prefetch_box(maps.rope, {0, 0, box.x, box.y});
+    }
+    if (s.empty() || p.page_size.quotient((step + 2) * kKeys - 1) >= ids.first_entry + 32) ids = seek(s);
+  }
+};
+
+template <DType kType, int kValueDim>
+__global__ void __launch_bounds__(kThreads, 1)
+    many_rows_kernel(const __grid_constant__ Params p, const __grid_constant__ ManyRows l,
+                     const __grid_constant__ Maps maps) {
+  extern __shared__ __align__(kAtomBytes) uint8_t memory[];
+  using B = Block<kType, kValueDim>;
+  B(p, l, maps, *reinterpret_cast<typename B::Shared*>(memory))();
+}
+
+template <DType kType, int kValueDim>
+void launch(const Params& p, const ManyRows& l, Gpu gpu) {
+  const auto map = [&](int first, int columns) {
+    return cuda::tensor_map(p.k.data + 2 * first,
+                            {{64, 0, 64},
+                             {8, p.k.token_stride, 8},
+                             {columns / 64, 128, columns / 64},
+                             {p.page_size.value / 8, 8 * p.k.token_stride, l.box_keys / 8},
+                             {p.pages, p.k.page_stride, 1}},
+                            gpu);
+  };
+  const Maps maps{map(0, kValueDim), map(kValueDim, kRopeDim)};
+  constexpr int kSharedBytes = sizeof(typename Block<kType, kValueDim>::Shared);
+  static_assert(kSharedBytes <= 227 << 10);
+  cuda::launch<many_rows_kernel<kType, kValueDim>>({l.grid.blocks(), kThreads, kSharedBytes}, gpu, p, l, maps);
+}
+
+}  // namespace
+
+bool has_many_rows(const Params& p) {
+  const bool exact = p.value_dim == padded_value_dim(p) && p.head_dim == p.value_dim + kRopeDim;
+  const bool copyable = p.cache_aligned && p.cache_dtype == p.dtype && p.page_size.value % 8 == 0 && p.pages > 0;
+  return p.max_q_len * p.group.value > cuda::knob(16, 32) && exact && copyable && p.q_aligned && p.out_aligned;
+}
+
+ManyRows choose_many_rows(const Params& p, int device) {
+  const int rows = p.max_q_len * p.group.value, tiles = ceil_div(rows, kRows), team_log2 = lesser(ceil_log2(tiles), 2);
+  const int64_t units = int64_t{greater(p.batch, 1)} * ceil_div(tiles, 1 << team_log2);
+  return {{{ceil_log2(kRows), team_log2, ceil_log2(kKeys)},
+           {nullptr, lesser(rows, kRows) * p.value_dim / 8},
+           choose_teams(units, team_log2, 64, device),
+           team_log2},
+          lesser(p.page_size.value & -p.page_size.value, kKeys),
+          cuda::knob(5, tiles == 1) ? cuda::CachePolicy::evict_first : cuda::CachePolicy::normal,
+          cuda::knob(18, 1)};
+}
+
+void attend_many_rows(const Params& p, const ManyRows& l, Gpu gpu) {
+  if (p.dtype == DType::f16) return p.value_dim == 256 ? launch<DType::f16, 256>(p, l, gpu) : launch<DType::f16, 512>(p, l, gpu);
+  if (p.value_dim == 256) return launch<DType::bf16, 256>(p, l, gpu);
+  launch<DType::bf16, 512>(p, l, gpu);
+}
+
+}  // namespace fi::attention::mla

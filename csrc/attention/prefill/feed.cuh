@@ -1,0 +1,248 @@
+// The four warps that feed the math: one takes jobs from the queue, and one each copies q, K and V.
+#pragma once
+
+#include "attention/pages.cuh"
+#include "attention/prefill/shared.cuh"
+#include "attention/softmax.cuh"
+
+namespace fi::attention::prefill {
+
+// The block's first job is the one with its own number. Each job taken draws one ticket, so the counter
+// wraps back to zero with the last. Jobs only go up, so the warp moves through the batch 32 requests at a time.
+template <class C>
+__device__ __forceinline__ void take_jobs(const Params& p, const Launch& l, Shared<C>& shared) {
+  const Tiling& t = l.grid.tiling;
+  const int lane = threadIdx.x % 32;
+  const auto request_at = [&](int index) { return index < p.requests() ? read_request(p, index) : Request{}; };
+  const auto warp_total = [](int64_t x) { return __shfl_sync(cuda::kAllLanes, cuda::lanes_scan(x), 31); };
+  Request request;
+  int64_t steps = 0;
+#pragma unroll 1
+  for (int index = (p.requests() - 1) / 32 * 32 + lane; index >= 0; index -= 32) {
+    steps += Jobs::most_steps(p, t, request = request_at(index));
+  }
+  const int part_steps = Jobs::part_steps(warp_total(steps), gridDim.x);
+  int total = 0, window = 0, jobs_before = 0, mailboxes_before = 0, number = blockIdx.x;
+
+#pragma unroll 1
+  for (unsigned n = 0;; ++n) {
+    shared.job_ring.await_empty(n);
+    Job& slot = shared.jobs[n % kJobSlots];
+    bool found = false;
+#pragma unroll 1
+    while (window < p.requests()) {
+      const Jobs jobs = Jobs::of(p, t, request, part_steps);
+      const int end = jobs_before + cuda::lanes_scan(jobs.count(p)), first = end - jobs.count(p);
+      const int mailboxes_end = mailboxes_before + cuda::lanes_scan(jobs.mailboxes(p));
+      const bool mine = first <= number && number < end;
+      if (mine) slot = jobs.job(p, t, request, window + lane, number - first, mailboxes_end - jobs.mailboxes(p), greater(l.box_keys, 1));
+      if ((found = __any_sync(cuda::kAllLanes, mine))) break;
+      jobs_before = __shfl_sync(cuda::kAllLanes, end, 31);
+      mailboxes_before = __shfl_sync(cuda::kAllLanes, mailboxes_end, 31);
+      request = request_at((window += 32) + lane);
+    }
+    if (!found && lane == 0) slot.segment.index = -1;
+    shared.job_ring.fill(n);
+    if (!found) return;
+
+    if (n == 0) {
+#pragma unroll 1
+      for (int index = lane; index < p.requests(); index += 32) total += Jobs::of(p, t, read_request(p, index), part_steps).count(p);
+      total = __reduce_add_sync(cuda::kAllLanes, total);
+    }
+    // The later a job is claimed, the better the queue knows who is free.
+    shared.job_wanted.wait(n % 2);
+    if (lane == 0) number = gridDim.x + atomicInc(l.grid.counters.started(), total - 1);
+    number = __shfl_sync(cuda::kAllLanes, number, 0);
+  }
+}
+
+// Copies 32 rows of 16-bit elements, of which lane i knows the i-th. A null row, and the bytes from `bytes`
+// on, become zeros.
+template <class Tile>
+__device__ __forceinline__ void copy_rows(uint32_t to, const char* rows, int bytes) {
+  const unsigned chunk = threadIdx.x % 8;
+#pragma unroll 2
+  for (unsigned row = threadIdx.x % 32 / 8; row < 32; row += 4) {
+    const auto* from = reinterpret_cast<const char*>(__shfl_sync(cuda::kAllLanes, reinterpret_cast<uintptr_t>(rows), row));
+#pragma unroll
+    for (int i = 0; i < Tile::kCount; ++i) {
+      cuda::copy_async(to + Tile::offset(row, chunk) + i * Tile::kPanelBytes, from + 16 * chunk + 128 * i,
+                       !from || 16 * chunk + 128 * i >= bytes);
+    }
+  }
+}
+
+// The same for rows of FP8, which it widens.
+template <class Tile, DType kType>
+__device__ __forceinline__ void widen_rows(uint8_t* to, const char* rows, int bytes) {
+  const unsigned quarter = threadIdx.x % 4;
+  const auto widen = [](uint32_t pair) {
+    const uint32_t halves = cuda::widen_e4m3(pair);
+    const float2 x = cuda::unpack(DType::f16, halves);
+    return kType == DType::f16 ? halves : cuda::pack(kType, x.x, x.y);
+  };
+#pragma unroll 1
+  for (int at = 16 * quarter; at < 64 * Tile::kCount; at += 64) {
+    uint4 raw[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto* from = reinterpret_cast<const char*>(
+          __shfl_sync(cuda::kAllLanes, reinterpret_cast<uintptr_t>(rows), 8 * i + threadIdx.x % 32 / 4));
+      raw[i] = from && at < bytes ? __ldcg(reinterpret_cast<const uint4*>(from + at)) : uint4{};
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t a = i % 2 ? raw[i / 2].z : raw[i / 2].x, b = i % 2 ? raw[i / 2].w : raw[i / 2].y;
+      *reinterpret_cast<uint4*>(to + Tile::offset(threadIdx.x % 32 / 4, at / 8 + i % 2) + i / 2 * 1024) = {
+          widen(a), widen(a >> 16), widen(b), widen(b >> 16)};
+    }
+  }
+}
+
+// A bad page spoils its whole request, so a job must know of those that it does not read too.
+__device__ __forceinline__ bool has_bad_data(const Params& p, const Segment& s) {
+  const Request& r = s.request;
+  bool bad = r.fault != Fault::none;
+  if (p.ragged() || r.first_key == r.length) return bad;
+  const int last = p.page_size.quotient(r.length - 1);
+#pragma unroll 1
+  for (int first = p.page_size.quotient(r.first_key) + threadIdx.x % 32; first <= last; first += 4 * 32) {
+    uint2 ids[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) ids[i] = table_entry(p, table_row(p, s.index).data, lesser(first + 32 * i, last));
+#pragma unroll
+    for (const uint2& id : ids) bad |= id.y || id.x >= uint32_t(p.pages);
+  }
+  return __any_sync(cuda::kAllLanes, bad);
+}
+
+template <class C>
+__device__ __forceinline__ void copy_queries(const Params& p, Shared<C>& shared) {
+  int checked = -1;
+  bool poisoned;
+#pragma unroll 1
+  for (unsigned n = 0; const Job* job = shared.await_job(n); ++n) {
+    const auto row_at = [&](int first) {
+      const QueryRow row = QueryRow::of(p, job->segment, job->tile, first + threadIdx.x % 32);
+      return row.exists ? row.in_q(p, job->segment) : nullptr;
+    };
+#pragma unroll 1
+    for (int first = 0; !C::kHoldsQueries && n > 0 && first < kRows; first += 32) {
+      const char* row = row_at(first);
+      for (int at = 0; row && at < 2 * p.head_dim; at += 128) cuda::prefetch_line(row + at);
+    }
+    shared.q_ring.await_empty(n);
+#pragma unroll 1
+    for (int first = 0; first < kRows; first += 32) {
+      copy_rows<typename C::Queries>(shared.q.address() + 128 * first, row_at(first), 2 * p.head_dim);
+    }
+    cuda::await_copies();
+    cuda::publish_to_tensor_cores();
+    shared.q_ring.fill(n);
+
+    if (checked != job->segment.index) poisoned = has_bad_data(p, job->segment);
+    checked = job->segment.index;
+    if (threadIdx.x % 32 == 0) shared.jobs[n % kJobSlots].poisoned = poisoned;
+    shared.verdict_ring.fill(n);
+    shared.job_ring.release(n);
+  }
+}
+
+template <class C, bool kValues>
+class CacheCopier {
+  using Tile = std::conditional_t<kValues, typename C::Values, typename C::Keys>;
+
+ public:
+  __device__ CacheCopier(const Params& p, const Launch& l, const CUtensorMap& map, Shared<C>& shared)
+      : p(p), l(l), map(map), shared(shared), ring(kValues ? shared.v_ring : shared.k_ring) {}
+
+  __device__ __forceinline__ void operator()() {
+#pragma unroll 1
+    for (unsigned n = 0; (job = shared.await_job(n)); ++n) {
+      const Request& r = job->segment.request;
+      int key = job->first_key;
+      uint2 ids = look_up(key + lane * l.box_keys);
+#pragma unroll 1
+      for (int left = job->steps; left > 0; --left, key += C::kKeys, ++step) {
+        if (!kValues && left == lesser(job->steps, kLeadSteps) && lane == 0) shared.job_wanted.arrive();
+        // A box that reaches outside the request's keys may bring NaN. Masks remove it from K but not from V.
+        const auto cuts_box = [&](int edge) { return unsigned(edge - key) < C::kKeys && (edge & (l.box_keys - 1)); };
+        const bool by_rows = l.box_keys == 0 || (kValues && (cuts_box(r.first_key) || cuts_box(r.length)));
+        by_rows ? copy_by_rows(key) : copy_by_boxes(key, ids);
+        if (left > 1) ids = look_up(key + C::kKeys + lane * l.box_keys);
+      }
+      shared.job_ring.release(n);
+    }
+  }
+
+ private:
+  static constexpr int kLeadSteps = 4;
+
+  const Params& p;
+  const Launch& l;
+  const CUtensorMap& map;
+  Shared<C>& shared;
+  Handover<C::kStages>& ring;
+  const int lane = threadIdx.x % 32;
+  const Job* job;
+  unsigned step = 0;
+
+  __device__ Tile& buffer() const {
+    if constexpr (kValues) {
+      return shared.v[step % C::kStages];
+    } else {
+      return shared.k[step % C::kStages];
+    }
+  }
+
+  // The two words of a key's table entry, or -1 past the request's length.
+  __device__ __forceinline__ uint2 look_up(int key) const {
+    if (key >= job->segment.request.length) return {~0u, 0};
+    return p.ragged() ? uint2{} : table_entry(p, table_row(p, job->segment.index).data, p.page_size.quotient(key));
+  }
+
+  __device__ __forceinline__ Place place(int key, uint2 ids) const {
+    return {ids.y ? ~0u : ids.x, uint32_t(job->segment.request.k_first + p.page_size.remainder(key))};
+  }
+
+  // A page that does not exist gives zeros, and the math warps turn its request to NaN.
+  __device__ __forceinline__ void copy_by_boxes(int key, uint2 ids) const {
+    const int row = lane * l.box_keys;
+    const Place at = place(key + row, ids);
+    const int page = at.exists(p) && key + row + l.box_keys > job->segment.request.first_key ? at.page : -1;
+    cuda::Barrier& full = ring.full[step % C::kStages];
+    const int head = job->tile.kv_head;
+    ring.await_empty(step);
+    if (lane == 0) cuda::arrive_expecting(full, Tile::kBytes);
+    __syncwarp();
+    if (row >= C::kKeys) return;
+#pragma unroll
+    for (int i = 0; i < Tile::kCount; ++i) {
+      cuda::copy_box_4d(buffer().address() + i * Tile::kPanelBytes + 128 * row, map, {64 * i, int(at.token), head, page}, full);
+    }
+  }
+
+  __device__ __forceinline__ void copy_by_rows(int key) const {
+    const int bytes = (kValues ? p.value_dim : p.head_dim) * size_of(p.cache_dtype);
+    uint2 ids = look_up(key += lane);
+    ring.await_empty(step);
+#pragma unroll 1
+    for (int first = 0; first < C::kKeys; first += 32, key += 32) {
+      const Place at = place(key, ids);
+      const bool wanted = at.exists(p) && key >= job->segment.request.first_key;
+      const char* row = wanted ? (kValues ? p.v : p.k).at(at.page, at.token, job->tile.kv_head) : nullptr;
+      if (first + 32 < C::kKeys) ids = look_up(key + 32);
+      if (p.cache_dtype == DType::e4m3) {
+        widen_rows<Tile, C::kType>(buffer().bytes + 128 * first, row, bytes);
+      } else {
+        copy_rows<Tile>(buffer().address() + 128 * first, row, bytes);
+      }
+    }
+    cuda::await_copies();
+    cuda::publish_to_tensor_cores();
+    ring.fill(step);
+  }
+};
+
+}  // namespace fi::attention::prefill

@@ -1,0 +1,57 @@
+// The prefill kernel: a persistent block of one feeding warpgroup and two math warpgroups.
+#pragma once
+
+#include "attention/prefill/feed.cuh"
+#include "attention/prefill/math.cuh"
+
+namespace fi::attention::prefill {
+
+template <class C>
+__global__ void __launch_bounds__(kThreads, 1)
+    prefill_kernel(const __grid_constant__ Params p, const __grid_constant__ Launch l, const __grid_constant__ Maps maps) {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  Shared<C>& shared = *reinterpret_cast<Shared<C>*>(memory);
+  const int warp = cuda::warp_index();
+  if (threadIdx.x == 0) shared.init();
+  if (threadIdx.x == 32 && l.box_keys) cuda::prefetch_map(maps.k), cuda::prefetch_map(maps.v);
+  __syncthreads();
+  cuda::wait_for_inputs();
+  cuda::release_next_kernel();
+
+  if (warp < kFeedingWarps) {
+    cuda::set_registers<168, 40>();
+    if (warp == 0) take_jobs(p, l, shared);
+    if (warp == 1) copy_queries(p, shared);
+    if (warp == 2) CacheCopier<C, false>(p, l, maps.k, shared)();
+    if (warp == 3) CacheCopier<C, true>(p, l, maps.v, shared)();
+  } else {
+    cuda::set_registers<168, 232>();
+    Math<C>(p, l, shared, warp - kFeedingWarps)();
+  }
+}
+
+template <class C>
+void launch_config(const Params& p, const Launch& l, Gpu gpu) {
+  const auto map = [&](const PagedView& cache, int dim) {
+    return cuda::tensor_map(cache.data,
+                            {{dim, 0, 64},
+                             {p.ragged() ? p.max_keys : p.page_size.value, cache.token_stride, l.box_keys},
+                             {p.kv_heads, cache.head_stride, 1},
+                             {p.pages, cache.page_stride, 1}},
+                            gpu);
+  };
+  const Maps maps = l.box_keys ? Maps{map(p.k, p.head_dim), map(p.v, p.value_dim)} : Maps{};
+  static_assert(sizeof(Shared<C>) <= 227 << 10);
+  cuda::launch<prefill_kernel<C>>({l.grid.blocks(), kThreads, sizeof(Shared<C>)}, gpu, p, l, maps);
+}
+
+template <DType kType>
+void launch(const Params& p, const Launch& l, Gpu gpu) {
+  const int dim = HeadSizes::of(p).key;
+  if (dim == 64) return launch_config<Config<kType, 64, 64>>(p, l, gpu);
+  if (dim == 128) return launch_config<Config<kType, 128, 128>>(p, l, gpu);
+  if (dim == 192) return launch_config<Config<kType, 192, 128>>(p, l, gpu);
+  launch_config<Config<kType, 256, 256>>(p, l, gpu);
+}
+
+}  // namespace fi::attention::prefill

@@ -1,0 +1,207 @@
+// A math warpgroup: 64 rows of each job's tile.
+//
+// Each turn starts the scores of one step and the values of the step before, so its softmax runs while the
+// tensor cores work on both. The two warpgroups take turns, and the pipeline runs on from one job into the next.
+#pragma once
+
+#include "attention/merge.cuh"
+#include "attention/prefill/shared.cuh"
+#include "attention/tile_softmax.cuh"
+#include "cuda/mma.cuh"
+
+namespace fi::attention::prefill {
+
+template <class C>
+class Math {
+  using Items = TileItems<C::kValueDim>;
+  using Operand = cuda::Operand;
+  // Named barriers. There is a turn for each warpgroup.
+  static constexpr int kTurn = 1, kBoth = 3;
+
+ public:
+  __device__ Math(const Params& p, const Launch& l, Shared<C>& shared, int warp) : p(p), l(l), shared(shared), warp(warp) {}
+
+  __device__ __forceinline__ void operator()() {
+    if (!begin_job()) return;
+    if (group == 1 && l.turns) cuda::arrive_at<256>(kTurn);
+    float shrink[2];
+    start_scores();
+    cuda::await_products<0>();
+    weigh(shrink);
+    pack_weights();
+#pragma unroll 1
+    for (;;) {
+      const bool ends = left == 0;
+      if (ends) {
+        finished = softmax;
+        ++job;
+        if (!begin_job()) break;
+      }
+      shared.k_ring.await_full(step);
+      if (l.turns) cuda::sync_warps<256>(kTurn + group);
+      start_scores();
+      start_values();
+      if (l.turns) cuda::arrive_at<256>(kTurn + 1 - group);
+      cuda::await_products<1>();
+      const bool jumps = weigh(shrink);
+      cuda::await_products<0>();
+      cuda::pin(sums);
+      shared.v_ring.release(step - 2);
+      pack_weights();
+      if (ends) {
+        finish_job();
+      } else if (jumps) {
+        TileSoftmax::rescale(sums, shrink);
+      }
+    }
+    start_values();
+    cuda::await_products<0>();
+    cuda::pin(sums);
+    if (group == 0 && l.turns) cuda::sync_warps<256>(kTurn);  // The turn that nobody took.
+    finish_job();
+  }
+
+ private:
+  const Params& p;
+  const Launch& l;
+  Shared<C>& shared;
+  const int warp, group = warp / 4, lane = threadIdx.x % 32;
+
+  unsigned job = 0, step = 0;  // `step` counts the scores that have been weighed.
+  int key, left;
+  float factor;
+  KeyRange visible[2];
+  TileSoftmax softmax, finished;
+  uint4 q[C::kHoldsQueries ? C::kKeyDim / 16 : 1], weights[C::kKeys / 16];
+  float scores[C::kKeys / 2], sums[C::kValueDim / 2] = {};
+
+  __device__ int row(int h) const { return 16 * warp + 8 * h + lane / 4; }
+
+  __device__ __forceinline__ bool begin_job() {
+    const Job* next = shared.await_job(job);
+    if (!next) return false;
+    factor = score_factor(p, p.k_scale[next->tile.kv_head]);
+    key = next->first_key, left = next->steps;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      visible[h] = visible_keys(p, next->segment.request, QueryRow::of(p, next->segment, next->tile, row(h)).token);
+    }
+    softmax = {};
+    shared.q_ring.await_full(job);
+    if constexpr (C::kHoldsQueries) {
+#pragma unroll
+      for (int i = 0; i < C::kKeyDim / 16; ++i) {
+        q[i] = cuda::load_matrices<false>(shared.q.address() + C::Queries::offset(16 * warp + lane % 16, 2 * i + lane / 16));
+      }
+      shared.q_ring.release(job);
+    }
+    if (job == 0) shared.k_ring.await_full(0);
+    return true;
+  }
+
+  __device__ __forceinline__ void start_scores() {
+    const Operand keys = Operand::at(shared.k[step % C::kStages].address(), 1024);
+    const Operand queries = Operand::at(shared.q.address() + group * 64 * 128, 1024);
+    cuda::begin_products();
+#pragma unroll
+    for (int i = 0; i < C::kKeyDim / 16; ++i) {
+      if constexpr (C::kHoldsQueries) {
+        cuda::wgmma<C::kType, false>(scores, q[i], keys + C::Keys::slice_offset(i), i > 0);
+      } else {
+        cuda::wgmma<C::kType, false>(scores, queries + C::Queries::slice_offset(i), keys + C::Keys::slice_offset(i), i > 0);
+      }
+    }
+    cuda::commit_products();
+  }
+
+  __device__ __forceinline__ void start_values() {
+    const Operand values = Operand::at(shared.v[(step - 1) % C::kStages].address(), 1024, C::Values::kPanelBytes);
+    shared.v_ring.await_full(step - 1);
+    cuda::begin_products();
+#pragma unroll
+    for (int i = 0; i < C::kKeys / 16; ++i) cuda::wgmma<C::kType, true>(sums, weights[i], values + 16 * 128 * i, true);
+    cuda::commit_products();
+  }
+
+  __device__ __forceinline__ bool weigh(float (&shrink)[2]) {
+    cuda::pin(scores);
+    shared.k_ring.release(step++);
+    if (--left == 0 && !C::kHoldsQueries) shared.q_ring.release(job);
+    const float rest = TileSoftmax::prescale(p, factor, scores);
+    // The second row is the later one.
+    const bool whole = visible[1].first <= key && key + C::kKeys <= visible[0].first + visible[0].count;
+    if (__any_sync(cuda::kAllLanes, !whole)) TileSoftmax::mask(scores, visible, key);
+    key += C::kKeys;
+    const bool jumps = softmax.weigh(scores, rest, shrink);
+    cuda::pin(scores);
+    return jumps;
+  }
+
+  __device__ __forceinline__ void pack_weights() {
+#pragma unroll
+    for (int i = 0; i < C::kKeys / 16; ++i) weights[i] = TileSoftmax::operand<C::kType>(scores, i);
+  }
+
+  __device__ __forceinline__ void finish_job() {
+    const Job& done = shared.jobs[(job - 1) % kJobSlots];
+    shared.verdict_ring.await_full(job - 1);
+#pragma unroll
+    for (float& weight : finished.weight) weight = done.poisoned ? NAN : cuda::lanes_sum(weight, 1, 4);
+    done.parts == 1 ? write(done) : share(done);
+    shared.job_ring.release(job - 1);
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+  }
+
+  // Rows pass through shared memory, 64 columns at a time, to leave in whole lines.
+  __device__ __forceinline__ void write(const Job& done) const {
+    float scale[2];
+    char* rows[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const Destination to = Destination::of(p, done.segment, QueryRow::of(p, done.segment, done.tile, row(h)));
+      scale[h] = to.conclude(finished.reference[h], finished.weight[h], lane % 4 == 0);
+      rows[h] = to.out;
+    }
+    Panels<16, 64>& buffer = shared.out[warp];
+#pragma unroll
+    for (int first = 0; first < C::kValueDim; first += 64) {
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float* x = sums + first / 2 + 8 * i;
+        const auto pair = [&](int j) { return cuda::pack(C::kType, x[2 * j] * scale[j % 2], x[2 * j + 1] * scale[j % 2]); };
+        cuda::store_matrices(buffer.address() + buffer.offset(lane % 16, 2 * i + lane / 16), {pair(0), pair(1), pair(2), pair(3)});
+      }
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int h = i / 2, chunk = i % 2 * 4 + lane % 4, column = first + 8 * chunk;
+        const uint4 x = *reinterpret_cast<const uint4*>(buffer.bytes + buffer.offset(8 * h + lane / 4, chunk));
+        if (rows[h] && column < p.value_dim) __stcg(reinterpret_cast<uint4*>(rows[h] + 2 * column), x);
+      }
+    }
+  }
+
+  // Posts a part of a tile. The last block to do so merges them all: the others have posted, or are about to.
+  __device__ __forceinline__ void share(const Job& done) const {
+    const Counters& counters = l.grid.counters;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      if (!QueryRow::of(p, done.segment, done.tile, row(h)).exists) continue;
+#pragma unroll
+      for (int j = 0; j < C::kValueDim / 32; ++j) {
+        Mailbox::of(counters, done.first_mailbox + done.part, row(h) * Items::kPerRow + 4 * j + lane % 4)
+            .write(Mail::of(Items::take(sums, h, j, finished.reference[h], finished.weight[h])));
+      }
+    }
+    const int thread = 32 * warp + lane;
+    const bool last = thread != 0 || atomicInc(counters.handshake(done.first_mailbox / 2), done.parts - 1) == done.parts - 1;
+    if (!cuda::all_threads<256>(kBoth, last)) return;
+    const int rows = lesser(done.segment.request.q_len * p.group.value - done.tile.first_row, kRows);
+    merge_items<256, Items>(p, counters, {done.parts, done.first_mailbox, done.first_mailbox, 1}, 0, rows * Items::kPerRow, thread,
+                            [&](int i) { return Destination::of(p, done.segment, QueryRow::of(p, done.segment, done.tile, i)); });
+  }
+};
+
+}  // namespace fi::attention::prefill

@@ -1,0 +1,91 @@
+// The prefill kernel's tiles and barriers in shared memory.
+#pragma once
+
+#include "attention/prefill/config.h"
+#include "cuda/tma.cuh"
+#include "cuda/wgmma.cuh"
+
+namespace fi::attention::prefill {
+
+constexpr int kMathWarps = 8, kFeedingWarps = 4, kThreads = 32 * (kMathWarps + kFeedingWarps), kJobSlots = 4;
+
+// A tile is cut into panels of 64 columns, whose rows are 128 swizzled bytes.
+template <int kTileRows, int kColumns>
+struct Panels {
+  static constexpr int kCount = kColumns / 64, kPanelBytes = kTileRows * 128, kBytes = kCount * kPanelBytes;
+
+  alignas(1024) uint8_t bytes[kBytes];
+
+  __device__ uint32_t address() const { return cuda::shared_address(bytes); }
+  static __device__ int offset(unsigned row, unsigned chunk) {
+    return chunk / 8 * kPanelBytes + row / 8 * 1024 + cuda::swizzled(row, chunk % 8);
+  }
+  // From one slice of 16 columns to another.
+  static constexpr int slice_offset(int slice) { return slice / 4 * kPanelBytes + slice % 4 * 32; }
+};
+
+// The barriers of a ring. Use number n is of buffer `n % kSize`.
+template <int kSize>
+struct Handover {
+  cuda::Barrier full[kSize], empty[kSize];
+
+  __device__ void init(int readers) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) full[i].init(1), empty[i].init(readers);
+  }
+  __device__ void await_full(unsigned n) { full[n % kSize].wait(n / kSize % 2); }
+  __device__ void await_empty(unsigned n) { empty[n % kSize].wait(~(n / kSize) % 2); }
+  // For a whole warp.
+  __device__ void fill(unsigned n) { arrive(full[n % kSize]); }
+  __device__ void release(unsigned n) { arrive(empty[n % kSize]); }
+
+ private:
+  static __device__ void arrive(cuda::Barrier& barrier) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) barrier.arrive();
+  }
+};
+
+template <DType kDataType, int kPaddedKeyDim, int kPaddedValueDim>
+struct Config {
+  static constexpr DType kType = kDataType;
+  static constexpr int kKeyDim = kPaddedKeyDim, kValueDim = kPaddedValueDim;
+  static constexpr int kKeys = step_keys(kValueDim), kStages = kKeyDim == 64 ? 4 : 2;
+  // Where the registers allow it, q goes there. That frees its buffer for the next job's at once.
+  static constexpr bool kHoldsQueries = kKeyDim <= 128;
+  using Queries = Panels<kRows, kKeyDim>;
+  using Keys = Panels<kKeys, kKeyDim>;
+  using Values = Panels<kKeys, kValueDim>;
+};
+
+template <class C>
+struct Shared {
+  typename C::Queries q;
+  typename C::Keys k[C::kStages];
+  typename C::Values v[C::kStages];
+  Panels<16, 64> out[kMathWarps];
+  Job jobs[kJobSlots];
+  Handover<kJobSlots> job_ring, verdict_ring;  // The second is never waited on to be empty.
+  Handover<1> q_ring;
+  Handover<C::kStages> k_ring, v_ring;
+  cuda::Barrier job_wanted;
+
+  __device__ void init() {
+    job_ring.init(kMathWarps + kFeedingWarps - 1);
+    q_ring.init(kMathWarps), k_ring.init(kMathWarps), v_ring.init(kMathWarps);
+    verdict_ring.init(1), job_wanted.init(1);
+    cuda::publish_to_tensor_cores();
+  }
+
+  // Null at the end of the queue.
+  __device__ const Job* await_job(unsigned n) {
+    job_ring.await_full(n);
+    return jobs[n % kJobSlots].segment.index < 0 ? nullptr : &jobs[n % kJobSlots];
+  }
+};
+
+struct Maps {
+  CUtensorMap k, v;
+};
+
+}  // namespace fi::attention::prefill

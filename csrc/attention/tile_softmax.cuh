@@ -1,0 +1,88 @@
+// The online softmax of the two rows that a thread holds of a wgmma accumulator.
+#pragma once
+
+#include "attention/softmax.cuh"
+#include "cuda/sync.cuh"
+
+namespace fi::attention {
+
+struct TileSoftmax {
+  float reference[2] = {kNoScore, kNoScore};
+  float weight[2] = {};  // Of this thread's columns only.
+
+  // Takes dot products to scores that are still to be multiplied by the result, which is positive. That
+  // last multiplication is free, since it fuses with the subtraction of the reference.
+  template <int kCount>
+  static __device__ __forceinline__ float prescale(const Params& p, float factor, float (&s)[kCount]) {
+    if (p.softcap == 0 && factor > 0) return factor;
+#pragma unroll
+    for (float& x : s) x *= factor;
+    if (p.softcap > 0) {
+#pragma unroll
+      for (float& x : s) x = capped(p, x);
+    }
+    return 1;
+  }
+
+  template <int kCount>
+  static __device__ __forceinline__ void mask(float (&s)[kCount], const KeyRange (&visible)[2], int first_key) {
+    const int key = first_key + threadIdx.x % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (!visible[i / 2 % 2].contains(key + i / 4 * 8 + i % 2)) s[i] = -INFINITY;
+    }
+  }
+
+  // Turns scores into weights. Returns whether any of the warp's references moved, in which case earlier
+  // sums must be multiplied by `shrink`.
+  template <int kCount>
+  __device__ __forceinline__ bool weigh(float (&s)[kCount], float factor, float (&shrink)[2]) {
+    float chains[4] = {s[0], s[1], s[2], s[3]};
+#pragma unroll
+    for (int i = 4; i < kCount; ++i) chains[i % 4] = fmaxf(chains[i % 4], s[i]);
+    const float highest[2] = {fmaxf(chains[0], chains[1]) * factor, fmaxf(chains[2], chains[3]) * factor};
+    const bool jumps = __any_sync(cuda::kAllLanes, highest[0] > reference[0] + kSlack || highest[1] > reference[1] + kSlack);
+    if (jumps) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        const float higher = fmaxf(reference[h], cuda::lanes_max(highest[h], 1, 4));
+        weight[h] *= shrink[h] = cuda::exp2_fast(reference[h] - higher);
+        reference[h] = higher;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) weight[i / 2 % 2] += s[i] = cuda::exp2_fast(fmaf(s[i], factor, -reference[i / 2 % 2]));
+    return jumps;
+  }
+
+  // Sixteen keys' weights, as the left operand of the product with the values.
+  template <DType kType, int kCount>
+  static __device__ __forceinline__ uint4 operand(const float (&s)[kCount], int slice) {
+    const auto pair = [&](int i) { return cuda::pack(kType, s[8 * slice + i], s[8 * slice + i + 1]); };
+    return {pair(0), pair(2), pair(4), pair(6)};
+  }
+
+  template <int kCount>
+  static __device__ __forceinline__ void rescale(float (&sums)[kCount], const float (&shrink)[2]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sums[i] *= shrink[i / 2 % 2];
+  }
+};
+
+// An item is what one thread holds of 32 columns of a row.
+template <int kValueDim>
+struct TileItems {
+  static constexpr int kColumns = 8, kPerRow = kValueDim / kColumns;
+
+  static __device__ int column(int item, int pair) { return item / 4 * 32 + 8 * pair + item % 4 * 2; }
+
+  template <int kCount>
+  static __device__ __forceinline__ Partial<8> take(const float (&sums)[kCount], int h, int j, float reference, float weight) {
+    Partial<8> item{reference, weight};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) item.sum[i] = sums[16 * j + i / 2 * 4 + 2 * h + i % 2];
+    return item;
+  }
+};
+
+}  // namespace fi::attention
