@@ -1,5 +1,6 @@
 """Attention over a paged KV cache."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,10 +17,14 @@ _OPTIONS = (
 _PLUMBING = "Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None"
 
 
-def _define_attention(name: str, arguments: str) -> None:
-    def allocate_and_call(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        out = q.new_empty(*q.shape[:-1], v.shape[-1])
-        getattr(torch.ops.fi, name).out(q, k, v, *args, **kwargs, out=out)
+def _last_size_of_v(k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> int:
+    return v.shape[-1]
+
+
+def _define_attention(name: str, arguments: str, value_dim: Callable[..., int] = _last_size_of_v) -> None:
+    def allocate_and_call(q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        out = q.new_empty(*q.shape[:-1], value_dim(*args, **kwargs))
+        getattr(torch.ops.fi, name).out(q, *args, **kwargs, out=out)
         return out
 
     define(f"{name}.out({arguments}, {_PLUMBING}, Tensor(d!) out) -> ()")
@@ -29,6 +34,13 @@ def _define_attention(name: str, arguments: str) -> None:
 _define_attention("paged_decode", f"{_PAGED}, *, {_OPTIONS}")
 _define_attention(
     "paged_prefill", f"{_PAGED}, Tensor cu_seqlens_q, SymInt max_q_len, *, bool causal=True, {_OPTIONS}"
+)
+_define_attention(
+    "mla_decode",
+    "Tensor q, Tensor kv_cache, Tensor block_tables, Tensor seq_lens, float scale, *, SymInt value_dim=512, "
+    "Tensor? cu_seqlens_q=None, SymInt? max_q_len=None, Tensor? sinks=None, Tensor? k_scale=None, "
+    "Tensor? v_scale=None",
+    lambda *args, value_dim=512, **kwargs: value_dim,
 )
 
 
@@ -115,6 +127,48 @@ def paged_prefill(
     options = _options(scale, window_left, softcap, sinks, k_scale, v_scale, kv_starts) | {"causal": causal}
     args = (q, k_cache, v_cache, block_tables, seq_lens, cu_seqlens_q, max_q_len)
     return _attend(torch.ops.fi.paged_prefill, args, options, workspace, out, lse, return_lse)
+
+
+def mla_decode(
+    q: Tensor,
+    kv_cache: Tensor,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    scale: float,
+    *,
+    value_dim: int = 512,
+    cu_seqlens_q: Tensor | None = None,
+    max_q_len: int | None = None,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    workspace: Workspace | None = None,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Multi-head latent attention in its absorbed form: all heads share one cached row per token.
+
+    A token's whole row is its key, and the first `value_dim` columns are its value.
+
+    Args:
+        q: `[B, H, D]`, `[B, q_len, H, D]`, or `[T, H, D]` with `cu_seqlens_q`. A request's tokens are
+            causal. `H` is at most 128, and `D` is a multiple of 8 up to 576.
+        kv_cache: `[pages, page_size, D]`, in q's dtype or `float8_e4m3fn`.
+        scale: Multiplies the scores. It follows from the model's head size before absorption, not from `D`.
+        value_dim: A multiple of 8, at most 512 and at most `D`.
+        cu_seqlens_q: `[B + 1]`, for requests with different numbers of queries, as in `paged_prefill`.
+        max_q_len: An upper bound on any request's number of queries. It goes with `cu_seqlens_q`.
+        k_scale: fp32, one element. Multiplies a row where it serves as a key.
+        v_scale: The same where it serves as a value. A quantised cache needs its scale in both.
+        out: `[..., H, value_dim]`, to hold the result.
+
+    The other arguments and the result are those of `paged_decode`.
+    """
+    options = {"value_dim": value_dim, "sinks": sinks, "k_scale": k_scale, "v_scale": v_scale}
+    options |= {"cu_seqlens_q": cu_seqlens_q, "max_q_len": max_q_len}
+    args = (q, kv_cache, block_tables, seq_lens, scale)
+    return _attend(torch.ops.fi.mla_decode, args, options, workspace, out, lse, return_lse)
 
 
 def _options(*values: Any) -> dict[str, Any]:

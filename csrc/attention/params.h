@@ -29,6 +29,8 @@ struct Params {
   Indices table;  // The first request's row.
   int64_t table_stride;
   Indices seq_lens, kv_starts, cu_seqlens_q;
+  // Ragged keys are one page of kMaxKeys tokens, of which `max_keys` exist, and have no table or `seq_lens`.
+  Indices cu_seqlens_k;
   Floats sinks;
   Scales k_scale, v_scale;
 
@@ -50,6 +52,7 @@ struct Params {
   bool q_aligned, out_aligned, cache_aligned;  // To 4, 4 and 16 bytes.
 
   FI_HD bool packed() const { return cu_seqlens_q.data != nullptr; }
+  FI_HD bool ragged() const { return cu_seqlens_k.data != nullptr; }
   // Rows of q before the first packed request and after the last count as two more requests, with no keys.
   FI_HD int requests() const { return batch + (packed() ? 2 : 0); }
 };
@@ -61,16 +64,20 @@ struct Request {
   int q_first, q_len;  // Its tokens in q.
   int first_key;       // Keys in [first_key, length) are visible to at least one query.
   int length;
+  int k_first;  // The token of its key 0, if keys are ragged.
   Fault fault;
 };
 
 // What the caller's tensors say of one request.
 struct RawRequest {
-  int length, start, q_begin, q_end;
+  int length, start;  // Of ragged keys: where they end and begin.
+  int q_begin, q_end;
 
   static FI_HD RawRequest load(const Params& p, int index) {
     RawRequest raw{};
-    if (index < p.batch) {
+    if (index < p.batch && p.ragged()) {
+      raw.start = p.cu_seqlens_k.saturated(index), raw.length = p.cu_seqlens_k.saturated(index + 1);
+    } else if (index < p.batch) {
       raw.length = p.seq_lens.saturated(index);
       if (p.kv_starts.data) raw.start = p.kv_starts.saturated(index);
     }
@@ -82,15 +89,17 @@ struct RawRequest {
   }
 
   FI_HD Request checked(const Params& p, int index) const {
-    Request r{0, p.max_q_len, 0, 0, length < 0 || length > p.max_keys ? Fault::length : Fault::none};
+    Request r{0, p.max_q_len, 0, 0, 0, length < 0 || length > p.max_keys ? Fault::length : Fault::none};
     if (p.packed()) {
       r.q_first = clamp(q_begin, 0, p.q_tokens);
       r.q_len = clamp(q_end, r.q_first, p.q_tokens) - r.q_first;
       if (index < p.batch && r.q_len > p.max_q_len) r.fault = Fault::too_many_queries;
       if (index < p.batch && (q_begin < 0 || q_end < q_begin || q_end > p.q_tokens)) r.fault = Fault::offsets;
     }
-    r.length = r.fault == Fault::none ? length : 0;
-    r.first_key = greater(clamp(start, 0, r.length), r.length - r.q_len - p.window_left);
+    if (p.ragged() && (start < 0 || length < start)) r.fault = Fault::length;
+    r.k_first = r.fault == Fault::none && p.ragged() ? start : 0;
+    r.length = r.fault == Fault::none ? length - r.k_first : 0;
+    r.first_key = greater(p.ragged() ? 0 : clamp(start, 0, r.length), r.length - r.q_len - p.window_left);
     return r;
   }
 

@@ -8,12 +8,14 @@ import pytest
 
 from .attention import PAGED_DECODE, PAGED_PREFILL
 from .cache import APPEND_CACHE, APPEND_KV, ROPE_APPEND_KV
+from .mla import MLA_DECODE
 from .norm import ADD_RMSNORM, ADD_RMSNORM_QUANT, RMSNORM, RMSNORM_QUANT
 from .topk import TOPK, TOPK_SIGMOID, TOPK_SOFTMAX
 
 CASES = [
     PAGED_DECODE,
     PAGED_PREFILL,
+    MLA_DECODE,
     APPEND_CACHE,
     APPEND_KV,
     ROPE_APPEND_KV,

@@ -1,6 +1,7 @@
 """Attention over a paged cache, one request at a time."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -106,6 +107,38 @@ def paged_prefill(
     if lse is not None:
         lse.copy_(row_lse)
     return out
+
+
+def mla_decode(
+    q: Tensor,
+    kv_cache: Tensor,
+    block_tables: Tensor,
+    seq_lens: Tensor,
+    scale: float,
+    *,
+    value_dim: int = 512,
+    cu_seqlens_q: Tensor | None = None,
+    max_q_len: int | None = None,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    lse: Tensor | None = None,
+    scratch: Tensor | None = None,
+    counters: Tensor | None = None,
+) -> Tensor:
+    """Causal attention with one KV head, whose values are the first `value_dim` columns of its keys."""
+    keys = kv_cache[:, :, None]
+    paged = (q, keys, keys[..., :value_dim], block_tables, seq_lens)
+    options: dict[str, Any] = {
+        "scale": scale,
+        "sinks": sinks,
+        "k_scale": k_scale,
+        "v_scale": v_scale,
+        "lse": lse,
+    }
+    if cu_seqlens_q is None:
+        return paged_decode(*paged, **options)
+    return paged_prefill(*paged, cu_seqlens_q, len(q), **options)
 
 
 def _gather(cache: Tensor, pages: Tensor, keys: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:

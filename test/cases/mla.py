@@ -1,0 +1,103 @@
+"""Cases of multi-head latent attention."""
+
+import math
+
+import torch
+from hypothesis import strategies as st
+
+from .attention import LENGTHS, make_decode, make_prefill
+from .case import FLOATS, HALVES, INDEX_DTYPES, Case, resized, retyped
+
+
+def make_mla(*, heads=16, dim=576, value_dim=None, scale=0.07, ragged=False, **keywords):
+    """The queries are packed, as in a prefill, with `ragged` or `q_lens`."""
+    make = make_prefill if ragged or "q_lens" in keywords else make_decode
+    values = make(kv_heads=1, group=heads, dim=dim, value_dim=8, scale=scale, **keywords)
+    del values["v_cache"]
+    values["kv_cache"] = values.pop("k_cache")[:, :, 0]
+    return values if value_dim is None else values | {"value_dim": value_dim}
+
+
+@st.composite
+def _strategy(draw, device):
+    dim = draw(st.sampled_from([576, 576, 320]) | st.integers(1, 72).map(lambda n: 8 * n))
+    any_value_dim = st.integers(1, min(dim, 512) // 8).map(lambda n: 8 * n)
+    lens = draw(st.lists(LENGTHS, min_size=1, max_size=3))
+    uniform = {"q_len": st.none() | st.integers(1, 4)}
+    ragged = {
+        "q_lens": st.lists(st.integers(0, 4), min_size=len(lens), max_size=len(lens)),
+        "padding": st.tuples(st.sampled_from([0, 0, 2]), st.sampled_from([0, 1, 3])),
+        "slack": st.sampled_from([0, 1, 1000]),
+        "cu_dtype": INDEX_DTYPES,
+    }
+    scales = st.sampled_from([None, "scalar", "one"])
+    strategies = {
+        "heads": st.sampled_from([16, 1, 3, 8, 20, 32, 40, 64, 128]),
+        "value_dim": st.just({576: 512, 320: 256}[dim]) if dim in (576, 320) else any_value_dim,
+        "page_size": st.sampled_from([64, 1, 3, 8, 16, 24, 100, 256]),
+        "spare_columns": st.sampled_from([0, 1, 500]),
+        "dtype": st.sampled_from(FLOATS if device == "cpu" else HALVES),
+        "fp8": st.sampled_from([False, False, True]),
+        "table_dtype": INDEX_DTYPES,
+        "lens_dtype": INDEX_DTYPES,
+        "sinks": st.sampled_from([None, "fp32", "as q"]),
+        "k_scale": scales,
+        "v_scale": scales,
+        "lse": st.booleans(),
+        "scale": st.sampled_from([0.07, 0.02, -0.05, 0.0]),
+    }
+    queries = ragged if draw(st.booleans()) else uniform
+    return draw(st.fixed_dictionaries(strategies | queries)) | {"dim": dim, "lens": lens}
+
+
+def _bad(a):
+    def head_size(size):
+        return {"q": resized(a.q, -1, size), "kv_cache": resized(a.kv_cache, -1, size)}
+
+    heads = {
+        name: resized(getattr(a, name), dim, 129)
+        for name, dim in [("q", 1), ("out", 1), ("lse", 1), ("sinks", 0)]
+    }
+    return {
+        "q with 129 heads": heads,
+        "q of four dimensions, packed": a.q[None],
+        "kv_cache with a head size of 324": head_size(324),
+        "kv_cache with a head size of 584": head_size(584),
+        "kv_cache of another head size": resized(a.kv_cache, -1, 576),
+        "kv_cache with a dimension for heads": a.kv_cache[:, :, None],
+        "kv_cache of another 16-bit type": retyped(a.kv_cache, torch.float16),
+        "kv_cache in e5m2": retyped(a.kv_cache, torch.float8_e5m2),
+        "kv_cache with empty pages": resized(a.kv_cache, 1, 0),
+        "value_dim 0": 0,
+        "value_dim 12": 12,
+        "value_dim past the row": 328,
+        "value_dim 520": head_size(576) | {"value_dim": 520},
+        "seq_lens too short": a.seq_lens[1:],
+        "cu_seqlens_q too short": a.cu_seqlens_q[1:],
+        "cu_seqlens_q missing": None,
+        "max_q_len missing": None,
+        "max_q_len negative": -1,
+        "scale infinite": math.inf,
+        "sinks too few": a.sinks[1:],
+        "k_scale for each head": a.sinks,
+        "lse with too few heads": a.lse[..., 1:],
+        "out on top of q": a.q[..., : a.value_dim],
+        "out as wide as q": torch.empty_like(a.q),
+    }
+
+
+_FULL = {"ragged": True, "padding": (1, 2), "heads": 8, "dim": 320, "value_dim": 256, "lse": True}
+_SCALES = {"k_scale": "one", "v_scale": "scalar"}
+
+MLA_DECODE = Case(
+    "mla_decode",
+    make_mla,
+    _strategy,
+    variants={
+        "bare": {},
+        "full": _FULL | _SCALES | {"sinks": "fp32"},
+        "fp8": _SCALES | {"fp8": True, "dtype": torch.float16},
+        "many heads": {"heads": 128, "page_size": 64},
+    },
+    bad=_bad,
+)
