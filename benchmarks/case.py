@@ -4,6 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +93,10 @@ def check_rows(result: torch.Tensor, expected: torch.Tensor, tolerance: float) -
     error = ((result - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
     if not error <= tolerance:
         raise AssertionError(f"wrong result: a row's relative error is {error:.3g}, over {tolerance}")
+
+
+def offsets(lengths: Sequence[int], device: torch.device) -> torch.Tensor:
+    return torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32, device=device)
 
 
 def load_specs(path: Path = WORKLOADS) -> list[Spec]:

@@ -39,6 +39,16 @@ def test_pages_past_32_bit_offsets(device):
     assert [cache[page].cpu().unique().tolist() for page in pages] == [[-1, 1], [-2, 2], [-6, 6]]
 
 
+@pytest.mark.parametrize("heads", [16, 128])
+def test_latent_pages_past_32_bit_offsets(heads, device):
+    """Pages just past 2^31 and 2^32 elements."""
+    cache = torch.empty(116510, 64, 576, dtype=torch.bfloat16, device=device)
+    cache[58255], cache[116509] = 1, 3
+    table = torch.tensor([[58255, 116509]], dtype=torch.int32, device=device)
+    out = fi.mla_decode(cache.new_zeros(1, heads, 576), cache, table, table.new_tensor([128]), 0.1)
+    assert out.cpu().unique().tolist() == [2]
+
+
 def test_strides_past_32_bits(device):
     """Rows of q and x, and heads of a cache, that lie 2^32 elements apart."""
     pool = torch.empty(2**32 + 128, dtype=torch.float16, device=device)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from buffers import POISON
 from calls import Call, shared_workspace
-from cases import PAGED_DECODE, PAGED_PREFILL
+from cases import MLA_DECODE, PAGED_DECODE, PAGED_PREFILL
 from gpu_kernels import hogged_gpu
 
 import torch_fi_ops as fi
@@ -130,6 +130,8 @@ def mixed_calls(device, **call_keywords):
         (PAGED_DECODE, {"lens": [900, 0, 3, 400], "dim": 128, "fp8": True}),
         (PAGED_DECODE, {"lens": random_lens(40, 60), "q_len": 2, "group": 1}),
         (PAGED_PREFILL, {"q_lens": [5, 1], "lens": [200, 1100], "sinks": "fp32"}),
+        (MLA_DECODE, {"lens": [700, 2], "heads": 8}),
+        (MLA_DECODE, {"lens": [0, 400], "heads": 40}),
     ]
     calls = [split_call(case, device, keywords, **call_keywords) for case, keywords in batches]
     return [(call, call.run().check()["out"].to(device)) for call in calls]
@@ -144,8 +146,8 @@ def test_a_thousand_calls_share_a_workspace(device):
         if step % 3 == 0:
             workspace.scratch.fill_(POISON)
         if step % 10 == 0:
-            with pytest.raises(ValueError, match="softcap"):
-                call.case.default(**call.arguments, softcap=-1.0)
+            with pytest.raises(ValueError, match="sinks"):
+                call.case.default(**call.arguments | {"sinks": workspace.counters})
         faults += [(call.case.default(**call.arguments) != expected).any(), workspace.counters.any()]
     wrong, dirty = torch.stack(faults).cpu().view(-1, 2).unbind(1)
     assert not wrong.any(), f"calls {wrong.nonzero().flatten()[:10].tolist()} are wrong"

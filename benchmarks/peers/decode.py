@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from benchmarks.case import Contestant
-from benchmarks.peers import load_flashinfer, load_vllm_library
+from benchmarks.peers import load_flashinfer
+from benchmarks.peers.fa3 import planned
 
 if TYPE_CHECKING:
     from benchmarks.decode import Decode
@@ -20,47 +21,17 @@ WORKSPACE_BYTES = 256 << 20
 
 def fa3(case: Decode) -> Contestant:
     """vLLM's FlashAttention-3, with a precomputed schedule and its own choice of splits."""
-    load_vllm_library("_vllm_fa3_C")
-    ops = torch.ops._vllm_fa3_C
-    shared = {
-        "cu_seqlens_q": _query_offsets(case),
-        "seqused_k": case.seq_lens,
-        "max_seqlen_q": case.q_len,
-        "max_seqlen_k": max(case.lengths),
-        "is_causal": True,
-        "window_size_left": case.window_left,
-        "window_size_right": 0 if case.window_left >= 0 else -1,
-        "num_splits": 0,
-        "sm_margin": 0,
-        **dict.fromkeys(["cu_seqlens_k", "cu_seqlens_k_new", "seqused_q", "leftpad_k", "pack_gqa"]),
-    }
-    schedule = ops.get_scheduler_metadata(
-        batch_size=case.batch,
-        num_heads=case.q_heads,
-        num_heads_k=case.kv_heads,
-        headdim=case.head_dim,
-        headdim_v=case.head_dim,
-        qkv_dtype=case.kv_dtype,
-        page_size=case.page_size,
-        max_seqlen_k_new=0,
-        has_softcap=False,
-        **shared,
-    )
-    descale = torch.ones(case.batch, case.kv_heads, device=case.device) if case.is_fp8 else None
-    forward = partial(
-        ops.fwd.default,
-        page_table=case.block_tables,
-        softmax_scale=case.head_dim**-0.5,
-        softcap=0.0,
-        is_rotary_interleaved=True,
-        scheduler_metadata=schedule,
-        s_aux=None if case.sinks is None else case.sinks.bfloat16(),
-        cp_world_size=1,
-        cp_rank=0,
-        **dict.fromkeys(["q_descale", "k_descale", "v_descale"], descale),
-        **dict.fromkeys(["k_new", "v_new", "q_v", "kv_batch_idx", "cp_tot_seqused_k"]),
-        **dict.fromkeys(["rotary_cos", "rotary_sin", "seqlens_rotary"]),
-        **shared,
+    first = case.sets[0]
+    forward = planned(
+        first.q,
+        first.k_cache,
+        first.v_cache,
+        [case.q_len] * case.batch,
+        case.lengths,
+        case.head_dim**-0.5,
+        block_tables=case.block_tables,
+        window_left=case.window_left,
+        sinks=case.sinks,
     )
     # FA3 needs q in the cache's dtype. The cast is not timed, which favours it.
     launches = [
@@ -122,10 +93,6 @@ def flashinfer_fa2(case: Decode) -> Contestant:
 
 def _tokens(x: torch.Tensor) -> torch.Tensor:
     return x.flatten(0, -3)
-
-
-def _query_offsets(case: Decode) -> torch.Tensor:
-    return torch.arange(case.batch + 1, dtype=torch.int32, device=case.device) * case.q_len
 
 
 def _causal_bits(case: Decode) -> torch.Tensor:
