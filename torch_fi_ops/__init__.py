@@ -1,6 +1,6 @@
 """The inference kernels of an LLM server as PyTorch ops. Importing this defines `torch.ops.fi`."""
 
-from .attention import mla_decode, paged_decode, paged_prefill
+from .attention import mla_decode, paged_decode, paged_prefill, ragged_prefill
 from .cache import append_cache, append_kv, rope_append_kv
 from .norm import add_rmsnorm, add_rmsnorm_quant, gemma_add_rmsnorm, gemma_rmsnorm, rmsnorm, rmsnorm_quant
 from .topk import topk, topk_sigmoid, topk_softmax
@@ -17,6 +17,7 @@ __all__ = [
     "mla_decode",
     "paged_decode",
     "paged_prefill",
+    "ragged_prefill",
     "rmsnorm",
     "rmsnorm_quant",
     "rope_append_kv",

@@ -1,4 +1,4 @@
-"""Attention over a paged KV cache."""
+"""Attention over a paged KV cache, or over keys that lie one request after another."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +12,9 @@ from .workspace import Workspace
 _PAGED = "Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_tables, Tensor seq_lens"
 _OPTIONS = (
     "float? scale=None, SymInt window_left=-1, float softcap=0.0, Tensor? sinks=None, "
-    "Tensor? k_scale=None, Tensor? v_scale=None, Tensor? kv_starts=None"
+    "Tensor? k_scale=None, Tensor? v_scale=None"
 )
+_PAGED_OPTIONS = f"{_OPTIONS}, Tensor? kv_starts=None"
 _PLUMBING = "Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None"
 
 
@@ -31,9 +32,14 @@ def _define_attention(name: str, arguments: str, value_dim: Callable[..., int] =
     define(f"{name}({arguments}, {_PLUMBING}) -> Tensor", allocate_and_call, decomposes=True)
 
 
-_define_attention("paged_decode", f"{_PAGED}, *, {_OPTIONS}")
+_define_attention("paged_decode", f"{_PAGED}, *, {_PAGED_OPTIONS}")
 _define_attention(
-    "paged_prefill", f"{_PAGED}, Tensor cu_seqlens_q, SymInt max_q_len, *, bool causal=True, {_OPTIONS}"
+    "paged_prefill", f"{_PAGED}, Tensor cu_seqlens_q, SymInt max_q_len, *, bool causal=True, {_PAGED_OPTIONS}"
+)
+_define_attention(
+    "ragged_prefill",
+    "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_q_len, *, "
+    f"bool causal=True, {_OPTIONS}",
 )
 _define_attention(
     "mla_decode",
@@ -127,6 +133,41 @@ def paged_prefill(
     options = _options(scale, window_left, softcap, sinks, k_scale, v_scale, kv_starts) | {"causal": causal}
     args = (q, k_cache, v_cache, block_tables, seq_lens, cu_seqlens_q, max_q_len)
     return _attend(torch.ops.fi.paged_prefill, args, options, workspace, out, lse, return_lse)
+
+
+def ragged_prefill(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_q_len: int,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    window_left: int = -1,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    workspace: Workspace | None = None,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """`paged_prefill` on keys and values that are in no cache, but packed like the queries.
+
+    Args:
+        k: `[Tk, Hkv, D]`, in q's dtype or `float8_e4m3fn`.
+        v: `[Tk, Hkv, Dv]`, in k's dtype.
+        cu_seqlens_k: `[B + 1]`. Request b owns rows `cu_seqlens_k[b]:cu_seqlens_k[b + 1]` of `k` and `v`,
+            and its last query sits at the last of them. Other rows may hold anything.
+
+    The other arguments and the result are those of `paged_prefill`.
+    """
+    options = _options(scale, window_left, softcap, sinks, k_scale, v_scale, None) | {"causal": causal}
+    args = (q, k, v, cu_seqlens_q, cu_seqlens_k, max_q_len)
+    return _attend(torch.ops.fi.ragged_prefill, args, options, workspace, out, lse, return_lse)
 
 
 def mla_decode(

@@ -43,6 +43,15 @@ void Arguments::check_head_size(const Arg& keys, int most) const {
   }
 }
 
+void Arguments::check_keys_and_values(int dims, const char* layout) const {
+  for (const Arg* keys : {&k_, &v_}) {
+    call_.need_dims(*keys, dims, dims, layout);
+    check_head_size(*keys, kMaxHeadDim);
+  }
+  call_.need_dtype(k_, {q_.dtype, DType::e4m3});
+  call_.need_dtype(v_, {k_.dtype});
+}
+
 void Arguments::describe_heads(int64_t kv_heads, int64_t value_dim) {
   if (kv_heads < 1 || q_.size(-2) % kv_heads) {
     call_.fail("q has ", q_.size(-2), " heads, but needs a multiple of ", k_.name, "'s ", kv_heads);
@@ -66,18 +75,27 @@ void Arguments::describe_pages() {
 
 void Arguments::paged_keys(const Tensor& k_cache, const Tensor& v_cache) {
   k_ = call_.input("k_cache", k_cache), v_ = call_.input("v_cache", v_cache);
-  for (const Arg* cache : {&k_, &v_}) {
-    call_.need_dims(*cache, 4, 4, "[pages, page_size, Hkv, D]");
-    check_head_size(*cache, kMaxHeadDim);
-  }
-  call_.need_dtype(k_, {q_.dtype, DType::e4m3});
-  call_.need_dtype(v_, {k_.dtype});
+  check_keys_and_values(4, "[pages, page_size, Hkv, D]");
   call_.need_shape(k_, {k_.size(0), k_.size(1), k_.size(2), q_.size(-1)});
   call_.need_shape(v_, {k_.size(0), k_.size(1), k_.size(2), v_.size(3)});
   describe_pages();
   describe_heads(k_.size(2), v_.size(3));
   p_.k = paged_view(k_);
   p_.v = paged_view(v_);
+}
+
+void Arguments::ragged_keys(const Tensor& k, const Tensor& v) {
+  k_ = call_.input("k", k), v_ = call_.input("v", v);
+  check_keys_and_values(3, "[Tk, Hkv, D]");
+  call_.need_shape(k_, {k_.size(0), k_.size(1), q_.size(-1)});
+  call_.need_shape(v_, {k_.size(0), k_.size(1), v_.size(2)});
+  if (k_.size(0) > kMaxKeys) call_.fail("k has ", k_.size(0), " tokens, but the limit is 2^29");
+  describe_heads(k_.size(1), v_.size(2));
+  p_.k = {k_.data, 0, k_.stride(0), k_.stride(1)};
+  p_.v = {v_.data, 0, v_.stride(0), v_.stride(1)};
+  p_.pages = 1;
+  p_.page_size = Divisor(kMaxKeys);
+  p_.max_keys = k_.size(0);
 }
 
 void Arguments::latent_keys(const Tensor& kv_cache, int64_t value_dim) {
@@ -110,6 +128,15 @@ void Arguments::paged_requests(const Tensor& block_tables, const Tensor& seq_len
   p_.table_stride = table.stride(0);
   p_.max_keys = lesser<int64_t>(lesser<int64_t>(table.size(1), kMaxKeys) * p_.page_size.value, kMaxKeys);
   p_.seq_lens = call_.indices(call_.input("seq_lens", seq_lens), batch);
+}
+
+void Arguments::ragged_requests(const Tensor& cu_seqlens_k) {
+  const Arg bounds = call_.input("cu_seqlens_k", cu_seqlens_k);
+  p_.cu_seqlens_k = call_.indices(bounds, -1);
+  if (bounds.size(0) < 1 || bounds.size(0) - 1 > kMaxKeys) {
+    call_.fail("cu_seqlens_k has shape ", bounds.shape, ", but must be [B + 1], for 0 to 2^29 requests");
+  }
+  p_.batch = bounds.size(0) - 1;
 }
 
 void Arguments::packing(const Tensor& cu_seqlens_q, int64_t max_q_len, bool causal) {

@@ -27,9 +27,11 @@ class Arguments {
   const Call& call() const { return call_; }
 
   void paged_keys(const Tensor& k_cache, const Tensor& v_cache);
+  void ragged_keys(const Tensor& k, const Tensor& v);
   void latent_keys(const Tensor& kv_cache, int64_t value_dim);
 
   void paged_requests(const Tensor& block_tables, const Tensor& seq_lens);
+  void ragged_requests(const Tensor& cu_seqlens_k);
   void packing(const Tensor& cu_seqlens_q, int64_t max_q_len, bool causal);
 
   void options(const Options& options);
@@ -39,6 +41,7 @@ class Arguments {
 
  private:
   void check_head_size(const Arg& keys, int most) const;
+  void check_keys_and_values(int dims, const char* layout) const;
   void describe_heads(int64_t kv_heads, int64_t value_dim);
   void describe_pages();
   void launch(const Arg& counters) const;

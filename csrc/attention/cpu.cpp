@@ -104,6 +104,7 @@ void load_keys(const Params& p, const Task& task, const Block& block, const Page
                float* to, int stride) {
   const Indices pages = table_row(p, task.tile.index);
   const auto locate = [&](int key) {
+    if (p.ragged()) return cache.at(0, task.tile.request.k_first + key, task.tile.kv_head);
     return cache.at(pages[p.page_size.quotient(key)], p.page_size.remainder(key), task.tile.kv_head);
   };
   for (int key = block.first_key; key < block.first_key + block.keys; ++key, to += stride) {

@@ -8,7 +8,10 @@ void check_data(const Call& call, const Params& p) {
   }
   for (int i = 0; i < p.batch; ++i) {
     const Request r = read_request(p, i);
-    if (r.fault == Fault::length) {
+    if (r.fault == Fault::length && p.ragged()) {
+      call.fail("cu_seqlens_k goes from ", p.cu_seqlens_k[i], " to ", p.cu_seqlens_k[i + 1], " at request ",
+                i, ", but must not fall, nor leave k's ", p.max_keys, " rows");
+    } else if (r.fault == Fault::length) {
       call.fail("seq_lens[", i, "] is ", p.seq_lens[i], ", but must be from 0 to the ", p.max_keys,
                 " tokens that a row of block_tables holds");
     } else if (r.fault == Fault::offsets) {
@@ -17,7 +20,7 @@ void check_data(const Call& call, const Params& p) {
     } else if (r.fault == Fault::too_many_queries) {
       call.fail("cu_seqlens_q gives request ", i, " ", r.q_len, " queries, but max_q_len is ", p.max_q_len);
     }
-    if (r.q_len == 0 || r.first_key == r.length) continue;
+    if (p.ragged() || r.q_len == 0 || r.first_key == r.length) continue;
     const Indices pages = table_row(p, i);
     for (int j = p.page_size.quotient(r.first_key); j <= p.page_size.quotient(r.length - 1); ++j) {
       if (pages[j] < 0 || pages[j] >= p.pages) {

@@ -36,6 +36,20 @@ Result<Out...> paged_prefill(Tensor q, Tensor k_cache, Tensor v_cache, Tensor bl
 }
 
 template <class... Out>
+Result<Out...> ragged_prefill(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k,
+                              int64_t max_q_len, bool causal, std::optional<double> scale,
+                              int64_t window_left, double softcap, MaybeTensor sinks, MaybeTensor k_scale,
+                              MaybeTensor v_scale, MaybeTensor lse, MaybeTensor scratch, MaybeTensor counters,
+                              Out... out) {
+  Arguments a("ragged_prefill", q, true);
+  a.ragged_keys(k, v);
+  a.ragged_requests(cu_seqlens_k);
+  a.packing(cu_seqlens_q, max_q_len, causal);
+  a.options({scale, window_left, softcap, sinks, k_scale, v_scale, std::nullopt});
+  return Result<Out...>(a.run({MaybeTensor(out...), lse, scratch, counters}));
+}
+
+template <class... Out>
 Result<Out...> mla_decode(Tensor q, Tensor kv_cache, Tensor block_tables, Tensor seq_lens, double scale,
                           int64_t value_dim, MaybeTensor cu_seqlens_q, std::optional<int64_t> max_q_len,
                           MaybeTensor sinks, MaybeTensor k_scale, MaybeTensor v_scale, MaybeTensor lse,
@@ -58,6 +72,8 @@ void register_ops(Library& m) {
   m.impl("paged_decode.out", TORCH_BOX(&paged_decode<Tensor>));
   m.impl("paged_prefill", TORCH_BOX(&paged_prefill<>));
   m.impl("paged_prefill.out", TORCH_BOX(&paged_prefill<Tensor>));
+  m.impl("ragged_prefill", TORCH_BOX(&ragged_prefill<>));
+  m.impl("ragged_prefill.out", TORCH_BOX(&ragged_prefill<Tensor>));
   m.impl("mla_decode", TORCH_BOX(&mla_decode<>));
   m.impl("mla_decode.out", TORCH_BOX(&mla_decode<Tensor>));
 }

@@ -6,7 +6,7 @@ which `EXPECTTEST_ACCEPT=1 pytest test/test_pins.py` fills in.
 
 import pytest
 
-from .attention import PAGED_DECODE, PAGED_PREFILL
+from .attention import PAGED_DECODE, PAGED_PREFILL, RAGGED_PREFILL
 from .cache import APPEND_CACHE, APPEND_KV, ROPE_APPEND_KV
 from .mla import MLA_DECODE
 from .norm import ADD_RMSNORM, ADD_RMSNORM_QUANT, RMSNORM, RMSNORM_QUANT
@@ -15,6 +15,7 @@ from .topk import TOPK, TOPK_SIGMOID, TOPK_SOFTMAX
 CASES = [
     PAGED_DECODE,
     PAGED_PREFILL,
+    RAGGED_PREFILL,
     MLA_DECODE,
     APPEND_CACHE,
     APPEND_KV,

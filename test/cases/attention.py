@@ -1,11 +1,11 @@
-"""Cases of attention over a paged cache."""
+"""Cases of attention over a paged cache or ragged keys."""
 
 import math
 import random
 from itertools import accumulate
 
 import torch
-from buffers import poisoned
+from buffers import bits, poisoned
 from hypothesis import strategies as st
 
 from .case import (
@@ -113,6 +113,23 @@ def make_prefill(*, batch=3, q_lens=None, padding=(0, 0), slack=0, cu_dtype=torc
     return values | {"cu_seqlens_q": cu_seqlens_q, "max_q_len": max([1, *q_lens]) + slack}
 
 
+def make_ragged(*, k_padding=(0, 0), **keywords):
+    """`k_padding` counts the rows of k before and after the requests. Rows that no query sees hold NaN."""
+    values = make_prefill(page_size=1, **keywords)
+    table, lens = values.pop("block_tables"), values.pop("seq_lens")
+    caches = {"k": values.pop("k_cache")[:, 0], "v": values.pop("v_cache")[:, 0]}
+    # The cache's size does not depend on the seed, and its last page is spare.
+    pages = len(caches["k"])
+    ids = table.new_full((pages - 1 + sum(k_padding),), -1)
+    ids[k_padding[0] :][: lens.sum()] = table[torch.arange(table.shape[1]) < lens[:, None]]
+    seen = (ids >= 0) & (ids < pages)
+    for name, cache in caches.items():
+        values[name] = poisoned((len(ids), *cache.shape[1:]), cache.dtype)
+        bits(values[name])[seen] = bits(cache)[ids[seen]]
+    bounds = list(accumulate(lens.tolist(), initial=k_padding[0]))
+    return values | {"cu_seqlens_k": torch.tensor(bounds, dtype=lens.dtype)}
+
+
 HEAD_SIZES = st.sampled_from([64, 128, 256]) | st.integers(1, 32).map(lambda n: 8 * n)
 LENGTHS = st.sampled_from([1, 0, 15, 16, 17, 63, 64, 65, 127, 128, 129, 256, 257]) | st.integers(0, 600)
 
@@ -160,6 +177,14 @@ def _prefill_strategy(draw, device):
         cu_dtype=INDEX_DTYPES,
     )
     return draw(strategy) | {"q_lens": q_lens, "lens": lens}
+
+
+@st.composite
+def _ragged_strategy(draw, device):
+    keywords = draw(_prefill_strategy(device))
+    for name in ("page_size", "spare_columns", "table_dtype", "kv_starts"):
+        del keywords[name]
+    return keywords | {"k_padding": draw(st.tuples(st.sampled_from([0, 3]), st.sampled_from([0, 1, 130])))}
 
 
 def _bad_paged(a):
@@ -222,6 +247,32 @@ def _bad_prefill(a):
     return _bad_paged(a) | {"cu_seqlens_q too short": a.cu_seqlens_q[1:], "max_q_len negative": -1}
 
 
+def _bad_ragged(a):
+    def both(change):
+        return {"k": change(a.k), "v": change(a.v)}
+
+    return {
+        "q with heads in no groups": both(lambda x: resized(x, 1, 3)),
+        "q with more dimensions": a.q[None],
+        "k with a head size of 12": {"q": resized(a.q, -1, 12), "k": resized(a.k, -1, 12)},
+        "k of another head size": resized(a.k, -1, 32),
+        "k of another 16-bit type": both(lambda x: retyped(x, torch.float16)),
+        "k with no heads": both(lambda x: resized(x, 1, 0)),
+        "k with too many tokens": both(lambda x: x[:1].expand(2**29 + 1, -1, -1)),
+        "v with fewer tokens": a.v[1:],
+        "v with fewer heads": a.v[:, 1:],
+        "v with a head size of 264": {"v": resized(a.v, -1, 264), "out": resized(a.out, -1, 264)},
+        "v alone in FP8": retyped(a.v, FP8),
+        "cu_seqlens_q too short": a.cu_seqlens_q[1:],
+        "cu_seqlens_k empty": a.cu_seqlens_k[:0],
+        "max_q_len negative": -1,
+        "softcap negative": -1.0,
+        "window_left below -1": -2,
+        "out on top of q": a.q[..., : a.out.shape[-1]],
+        "out with K's head size": torch.empty_like(a.q),
+    }
+
+
 _FULL = {
     "value_dim": 48,
     "scale": 0.2,
@@ -249,4 +300,16 @@ PAGED_PREFILL = Case(
     _prefill_strategy,
     variants={"bare": {}, "full": _FULL | {"causal": False, "padding": (1, 2)}, "fp8": _FP8},
     bad=_bad_prefill,
+)
+
+RAGGED_PREFILL = Case(
+    "ragged_prefill",
+    make_ragged,
+    _ragged_strategy,
+    variants={
+        "bare": {},
+        "full": PAGED_PREFILL.variants["full"] | {"kv_starts": None, "k_padding": (3, 4)},
+        "fp8": _FP8,
+    },
+    bad=_bad_ragged,
 )

@@ -131,3 +131,50 @@ out with more dimensions -> paged_prefill: out has shape [1, 1, 15, 8, 48], but 
 out with a last stride of 2 -> paged_prefill: out has strides [768, 96, 2], but its last stride must be 1
 out broadcast -> paged_prefill: out has strides [0, 48, 1], but is written, so its elements must not overlap
 """)
+PINS["ragged_prefill"] = Expect("""\
+fi::ragged_prefill(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_q_len, *, bool causal=True, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None) -> Tensor
+fi::ragged_prefill.out(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_q_len, *, bool causal=True, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, Tensor(d!) out) -> ()
+
+q with heads in no groups -> ragged_prefill: q has 8 heads, but needs a multiple of k's 3
+q with more dimensions -> ragged_prefill: q has shape [1, 15, 8, 64], but must be [T, Hq, D]
+k with a head size of 12 -> ragged_prefill: k has head size 12, but needs a multiple of 8 from 8 to 256
+k of another head size -> ragged_prefill: k has shape [907, 2, 32], but must have shape [907, 2, 64]
+k of another 16-bit type -> ragged_prefill: k is float16, but must be bfloat16 or float8_e4m3fn
+k with no heads -> ragged_prefill: q has 8 heads, but needs a multiple of k's 0
+k with too many tokens -> ragged_prefill: k has 536870913 tokens, but the limit is 2^29
+v with fewer tokens -> ragged_prefill: v has shape [906, 2, 48], but must have shape [907, 2, 48]
+v with fewer heads -> ragged_prefill: v has shape [907, 1, 48], but must have shape [907, 2, 48]
+v with a head size of 264 -> ragged_prefill: v has head size 264, but needs a multiple of 8 from 8 to 256
+v alone in FP8 -> ragged_prefill: v is float8_e4m3fn, but must be bfloat16
+cu_seqlens_q too short -> ragged_prefill: cu_seqlens_q has shape [3], but must have shape [4]
+cu_seqlens_k empty -> ragged_prefill: cu_seqlens_k has shape [0], but must be [B + 1], for 0 to 2^29 requests
+max_q_len negative -> ragged_prefill: max_q_len is -1, but must be 0 or more
+softcap negative -> ragged_prefill: softcap is -1, but must be finite and positive, or 0 for none
+window_left below -1 -> ragged_prefill: window_left is -2, but must be 0 or more, or -1 for no window
+out on top of q -> ragged_prefill: out overlaps q, but must have memory of its own
+out with K's head size -> ragged_prefill: out has shape [15, 8, 64], but must have shape [15, 8, 48]
+q in torch.float64 -> ragged_prefill: q is float64, but must be float16, bfloat16 or float32
+q with a last stride of 2 -> ragged_prefill: q has strides [1024, 128, 2], but its last stride must be 1
+sinks in torch.float64 -> ragged_prefill: sinks is float64, but must be bfloat16 or float32
+sinks with more dimensions -> ragged_prefill: sinks has shape [1, 1, 8], but must have shape [8]
+k_scale in torch.float64 -> ragged_prefill: k_scale is float64, but must be float32
+k_scale with more dimensions -> ragged_prefill: k_scale has shape [1, 1, 2], but must have one element or shape [2]
+v_scale in torch.float64 -> ragged_prefill: v_scale is float64, but must be float32
+lse in torch.float64 -> ragged_prefill: lse is float64, but must be float32
+lse with more dimensions -> ragged_prefill: lse has shape [1, 1, 15, 8], but must have shape [15, 8]
+lse broadcast -> ragged_prefill: lse has strides [0, 1], but is written, so its elements must not overlap
+cu_seqlens_q in torch.int16 -> ragged_prefill: cu_seqlens_q is int16, but must be int32 or int64
+cu_seqlens_q with more dimensions -> ragged_prefill: cu_seqlens_q has shape [1, 1, 4], but must be a vector
+k in torch.float64 -> ragged_prefill: k is float64, but must be bfloat16 or float8_e4m3fn
+k with more dimensions -> ragged_prefill: k has shape [1, 1, 907, 2, 64], but must be [Tk, Hkv, D]
+k with a last stride of 2 -> ragged_prefill: k has strides [256, 128, 2], but its last stride must be 1
+v in torch.float64 -> ragged_prefill: v is float64, but must be bfloat16
+v with more dimensions -> ragged_prefill: v has shape [1, 1, 907, 2, 48], but must be [Tk, Hkv, D]
+v with a last stride of 2 -> ragged_prefill: v has strides [192, 96, 2], but its last stride must be 1
+cu_seqlens_k in torch.int16 -> ragged_prefill: cu_seqlens_k is int16, but must be int32 or int64
+cu_seqlens_k with more dimensions -> ragged_prefill: cu_seqlens_k has shape [1, 1, 4], but must be a vector
+out in torch.float64 -> ragged_prefill: out is float64, but must be bfloat16
+out with more dimensions -> ragged_prefill: out has shape [1, 1, 15, 8, 48], but must have shape [15, 8, 48]
+out with a last stride of 2 -> ragged_prefill: out has strides [768, 96, 2], but its last stride must be 1
+out broadcast -> ragged_prefill: out has strides [0, 48, 1], but is written, so its elements must not overlap
+""")

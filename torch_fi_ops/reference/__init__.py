@@ -4,7 +4,7 @@ They say what the kernels compute and are meant to be read and tested against, n
 read lengths on the host and check no arguments. Arithmetic is fp32, or fp64 for fp64 inputs.
 """
 
-from .attention import mla_decode, paged_decode, paged_prefill
+from .attention import mla_decode, paged_decode, paged_prefill, ragged_prefill
 from .cache import append_cache, append_kv, rope_append_kv
 from .norm import add_rmsnorm, add_rmsnorm_quant, rmsnorm, rmsnorm_quant
 from .topk import topk, topk_sigmoid, topk_softmax
@@ -17,6 +17,7 @@ __all__ = [
     "mla_decode",
     "paged_decode",
     "paged_prefill",
+    "ragged_prefill",
     "rmsnorm",
     "rmsnorm_quant",
     "rope_append_kv",

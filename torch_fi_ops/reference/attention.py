@@ -1,4 +1,4 @@
-"""Attention over a paged cache, one request at a time."""
+"""Attention over a paged cache or ragged keys, one request at a time."""
 
 import math
 from typing import Any
@@ -107,6 +107,47 @@ def paged_prefill(
     if lse is not None:
         lse.copy_(row_lse)
     return out
+
+
+def ragged_prefill(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_q_len: int,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    window_left: int = -1,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    lse: Tensor | None = None,
+    scratch: Tensor | None = None,
+    counters: Tensor | None = None,
+) -> Tensor:
+    """A `paged_prefill` on pages of one token, of which request b owns those from `cu_seqlens_k[b]` on."""
+    lengths = cu_seqlens_k.diff()
+    table = cu_seqlens_k[:-1, None] + torch.arange(max(lengths.tolist(), default=0), device=q.device)
+    return paged_prefill(
+        q,
+        k[:, None],
+        v[:, None],
+        table,
+        lengths,
+        cu_seqlens_q,
+        max_q_len,
+        causal=causal,
+        scale=scale,
+        window_left=window_left,
+        softcap=softcap,
+        sinks=sinks,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        lse=lse,
+    )
 
 
 def mla_decode(
