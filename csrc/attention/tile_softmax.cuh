@@ -16,10 +16,10 @@ struct TileSoftmax {
   static __device__ __forceinline__ float prescale(const Params& p, float factor, float (&s)[kCount]) {
     if (p.softcap == 0 && factor > 0) return factor;
 #pragma unroll
-    for (float& x : s) x *= factor;
+    for (int i = 0; i < kCount; ++i) s[i] *= factor;
     if (p.softcap > 0) {
 #pragma unroll
-      for (float& x : s) x = capped(p, x);
+      for (int i = 0; i < kCount; ++i) s[i] = capped(p, s[i]);
     }
     return 1;
   }

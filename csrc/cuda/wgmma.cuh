@@ -11,9 +11,9 @@ struct Operand {
   uint32_t low, high;
 
   // `row_stride` lies between atoms 8 rows apart. `column_stride`, between atoms 64 columns apart, counts
-  // only for a transposed operand.
+  // only for a transposed operand. The shuffle lets the compiler keep the result in uniform registers.
   static __device__ Operand at(uint32_t address, int row_stride, int column_stride = 16) {
-    return {address >> 4 | uint32_t(column_stride >> 4) << 16, uint32_t(row_stride >> 4) | 1u << 30};
+    return {__shfl_sync(0xffffffff, address >> 4, 0) + (uint32_t(column_stride >> 4) << 16), uint32_t(row_stride >> 4) | 1u << 30};
   }
   __device__ Operand operator+(int bytes) const { return {low + (bytes >> 4), high}; }
   __device__ uint64_t bits() const {
@@ -30,7 +30,7 @@ __device__ __forceinline__ int swizzled(unsigned row, unsigned chunk) { return r
 template <int kCount>
 __device__ __forceinline__ void pin(float (&x)[kCount]) {
 #pragma unroll
-  for (float& value : x) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(x[i])::"memory");
 }
 
 __device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -210,7 +210,7 @@ class CacheCopier {
   __device__ __forceinline__ void copy_by_boxes(int key, uint2 ids) const {
     const int row = lane * l.box_keys;
     const Place at = place(key + row, ids);
-    const int page = at.exists(p) && key + row + l.box_keys > job->segment.request.first_key ? at.page : -1;
+    const int page = at.exists(p) && key + row + l.box_keys > job->segment.request.first_key ? int(at.page) : -1;
     cuda::Barrier& full = ring.full[step % C::kStages];
     const int head = job->tile.kv_head;
     ring.await_empty(step);

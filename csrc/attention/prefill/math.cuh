@@ -19,13 +19,14 @@ class Math {
   static constexpr int kTurn = 1, kBoth = 3;
 
  public:
-  __device__ Math(const Params& p, const Launch& l, Shared<C>& shared, int warp) : p(p), l(l), shared(shared), warp(warp) {}
+  __device__ __forceinline__ Math(const Params& p, const Launch& l, Shared<C>& shared, int warp) : p(p), l(l), shared(shared), warp(warp) {}
 
   __device__ __forceinline__ void operator()() {
     if (!begin_job()) return;
     if (group == 1 && l.turns) cuda::arrive_at<256>(kTurn);
+    clear_sums();
     float shrink[2];
-    start_scores();
+    start_scores(next_keys());
     cuda::await_products<0>();
     weigh(shrink);
     pack_weights();
@@ -37,10 +38,10 @@ class Math {
         ++job;
         if (!begin_job()) break;
       }
-      shared.k_ring.await_full(step);
+      const Operand keys = next_keys(), values = next_values();
       if (l.turns) cuda::sync_warps<256>(kTurn + group);
-      start_scores();
-      start_values();
+      start_scores(keys);
+      start_values(values);
       if (l.turns) cuda::arrive_at<256>(kTurn + 1 - group);
       cuda::await_products<1>();
       const bool jumps = weigh(shrink);
@@ -54,7 +55,7 @@ class Math {
         TileSoftmax::rescale(sums, shrink);
       }
     }
-    start_values();
+    start_values(next_values());
     cuda::await_products<0>();
     cuda::pin(sums);
     if (group == 0 && l.turns) cuda::sync_warps<256>(kTurn);  // The turn that nobody took.
@@ -73,7 +74,7 @@ class Math {
   KeyRange visible[2];
   TileSoftmax softmax, finished;
   uint4 q[C::kHoldsQueries ? C::kKeyDim / 16 : 1], weights[C::kKeys / 16];
-  float scores[C::kKeys / 2], sums[C::kValueDim / 2] = {};
+  float scores[C::kKeys / 2], sums[C::kValueDim / 2];
 
   __device__ int row(int h) const { return 16 * warp + 8 * h + lane / 4; }
 
@@ -95,12 +96,16 @@ class Math {
       }
       shared.q_ring.release(job);
     }
-    if (job == 0) shared.k_ring.await_full(0);
+    shared.k_ring.await_full(step);
     return true;
   }
 
-  __device__ __forceinline__ void start_scores() {
-    const Operand keys = Operand::at(shared.k[step % C::kStages].address(), 1024);
+  __device__ Operand next_keys() const { return Operand::at(shared.k[step % C::kStages].address(), 1024); }
+  __device__ Operand next_values() const {
+    return Operand::at(shared.v[(step - 1) % C::kStages].address(), 1024, C::Values::kPanelBytes);
+  }
+
+  __device__ __forceinline__ void start_scores(const Operand& keys) {
     const Operand queries = Operand::at(shared.q.address() + group * 64 * 128, 1024);
     cuda::begin_products();
 #pragma unroll
@@ -114,8 +119,7 @@ class Math {
     cuda::commit_products();
   }
 
-  __device__ __forceinline__ void start_values() {
-    const Operand values = Operand::at(shared.v[(step - 1) % C::kStages].address(), 1024, C::Values::kPanelBytes);
+  __device__ __forceinline__ void start_values(const Operand& values) {
     shared.v_ring.await_full(step - 1);
     cuda::begin_products();
 #pragma unroll
@@ -134,6 +138,8 @@ class Math {
     key += C::kKeys;
     const bool jumps = softmax.weigh(scores, rest, shrink);
     cuda::pin(scores);
+    // Waiting here also stops ptxas from moving the exponentials below the wait for the values' product.
+    if (left > 0) shared.k_ring.await_full(step);
     return jumps;
   }
 
@@ -149,8 +155,12 @@ class Math {
     for (float& weight : finished.weight) weight = done.poisoned ? NAN : cuda::lanes_sum(weight, 1, 4);
     done.parts == 1 ? write(done) : share(done);
     shared.job_ring.release(job - 1);
+    clear_sums();
+  }
+
+  __device__ __forceinline__ void clear_sums() {
 #pragma unroll
-    for (float& sum : sums) sum = 0;
+    for (int i = 0; i < C::kValueDim / 2; ++i) sums[i] = 0;
   }
 
   // Rows pass through shared memory, 64 columns at a time, to leave in whole lines.
