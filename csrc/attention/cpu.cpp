@@ -27,6 +27,8 @@ using cpu::round_up;
 constexpr int kTileRows = 64, kBlockKeys = 32;
 // So few rows would leave most lanes of a matrix product idle, and take dot products instead.
 constexpr int kFewRows = 4;
+// A score is summed in runs of this many columns, because the error of one long fp32 sum shows in wide heads.
+constexpr int kSumColumns = 64;
 // A request with fewer than kEnoughTasks tiles has their keys split too, in parts of kLeastSplit or more.
 constexpr int kEnoughTasks = 64, kLeastSplit = 256;
 // In keys times rows. Below this, waking the threads costs more than they save.
@@ -120,7 +122,10 @@ void compute_scores(const Params& p, const Tile& tile, int rows, Block& block) {
   float* scores = block.scores.data();
   std::fill_n(scores, kBlockKeys * rows, 0.f);
   if (tile.rows > kFewRows) {
-    cpu::multiply_add<8, 1>({k, dim, 1}, block.q_transposed.data(), scores, block.keys, rows, dim);
+    for (int i = 0; i < dim; i += kSumColumns) {
+      cpu::multiply_add<8, 1>({k + i, dim, 1}, block.q_transposed.data() + i * rows, scores, block.keys, rows,
+                              lesser(kSumColumns, dim - i));
+    }
   } else {
     for (int key = 0; key < block.keys; ++key) {
       for (int row = 0; row < tile.rows; ++row) {
