@@ -17,7 +17,12 @@ def bad_arguments(call):
         # The first argument may have any number of dimensions in some ops.
         if tensor.numel() > 1 and name != next(iter(good)):
             faults[f"{name} with more dimensions"] = tensor[None, None]
-        if tensor.dim() > 1 and tensor.shape[-1] > 1 and tensor.is_floating_point() and name != "lse":
+        if (
+            tensor.dim() > 1
+            and tensor.shape[-1] > 1
+            and tensor.is_floating_point()
+            and not name.startswith("lse")
+        ):
             faults[f"{name} with a last stride of 2"] = tensor.new_empty(*tensor.shape, 2)[..., 0]
         if name in call.plain and len(tensor) > 1:
             faults[f"{name} broadcast"] = tensor[:1].expand_as(tensor)

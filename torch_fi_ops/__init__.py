@@ -2,6 +2,7 @@
 
 from .attention import mla_decode, paged_decode, paged_prefill, ragged_prefill
 from .cache import append_cache, append_kv, rope_append_kv
+from .merge import merge_states
 from .norm import add_rmsnorm, add_rmsnorm_quant, gemma_add_rmsnorm, gemma_rmsnorm, rmsnorm, rmsnorm_quant
 from .topk import topk, topk_sigmoid, topk_softmax
 from .workspace import Workspace
@@ -14,6 +15,7 @@ __all__ = [
     "append_kv",
     "gemma_add_rmsnorm",
     "gemma_rmsnorm",
+    "merge_states",
     "mla_decode",
     "paged_decode",
     "paged_prefill",

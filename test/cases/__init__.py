@@ -8,6 +8,7 @@ import pytest
 
 from .attention import PAGED_DECODE, PAGED_PREFILL, RAGGED_PREFILL
 from .cache import APPEND_CACHE, APPEND_KV, ROPE_APPEND_KV
+from .merge import MERGE_STATES
 from .mla import MLA_DECODE
 from .norm import ADD_RMSNORM, ADD_RMSNORM_QUANT, RMSNORM, RMSNORM_QUANT
 from .topk import TOPK, TOPK_SIGMOID, TOPK_SOFTMAX
@@ -17,6 +18,7 @@ CASES = [
     PAGED_PREFILL,
     RAGGED_PREFILL,
     MLA_DECODE,
+    MERGE_STATES,
     APPEND_CACHE,
     APPEND_KV,
     ROPE_APPEND_KV,

@@ -1,5 +1,5 @@
 """Each op's schemas and error messages, by name."""
 
-from . import attention, cache, mla, norm, topk
+from . import attention, cache, merge, mla, norm, topk
 
-PINS = attention.PINS | cache.PINS | mla.PINS | norm.PINS | topk.PINS
+PINS = attention.PINS | cache.PINS | merge.PINS | mla.PINS | norm.PINS | topk.PINS
