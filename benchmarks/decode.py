@@ -23,6 +23,14 @@ class Inputs:
     out: torch.Tensor
 
 
+def shuffled_pages(seq_lens: torch.Tensor, page_size: int, table_len: int) -> tuple[torch.Tensor, ...]:
+    """Each request's number of pages, all their ids in order, and the block table."""
+    counts = (seq_lens + page_size - 1) // page_size
+    used = torch.arange(math.ceil(table_len / page_size), device=seq_lens.device) < counts[:, None]
+    ids = torch.randperm(int(counts.sum()), dtype=torch.int32, device=seq_lens.device)
+    return counts, ids, ids.new_zeros(used.shape).masked_scatter_(used, ids)
+
+
 class Decode(Case):
     """The sets are like the layers of one step: each has its own cache, and all share the block table."""
 
@@ -39,11 +47,10 @@ class Decode(Case):
         self.batch = len(self.lengths)
         self.seq_lens = torch.tensor(self.lengths, dtype=torch.int32, device=device)
 
-        self.page_counts = (self.seq_lens + self.page_size - 1) // self.page_size
-        width = math.ceil(spec.get("table_len", max(self.lengths)) / self.page_size)
-        used = torch.arange(width, device=device) < self.page_counts[:, None]
-        self.page_ids = torch.randperm(int(self.page_counts.sum()), dtype=torch.int32, device=device)
-        self.block_tables = self.page_ids.new_zeros(used.shape).masked_scatter_(used, self.page_ids)
+        table_len = spec.get("table_len", max(self.lengths))
+        self.page_counts, self.page_ids, self.block_tables = shuffled_pages(
+            self.seq_lens, self.page_size, table_len
+        )
 
         # Large enough to weigh against thousands of keys, so that the check notices a dropped sink.
         self.sinks = (self.randn(self.q_heads) + 4).float() if spec.get("sinks") else None

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from calls import Call, shared_workspace
-from cases import ADD_RMSNORM_QUANT, APPEND_CACHE, APPEND_KV, RMSNORM, ROPE_APPEND_KV
+from cases import ADD_RMSNORM_QUANT, APPEND_CACHE, APPEND_KV, MERGE_STATES, RMSNORM, ROPE_APPEND_KV
 
 import torch_fi_ops as fi
 
@@ -47,6 +47,18 @@ def test_latent_pages_past_32_bit_offsets(heads, device):
     table = torch.tensor([[58255, 116509]], dtype=torch.int32, device=device)
     out = fi.mla_decode(cache.new_zeros(1, heads, 576), cache, table, table.new_tensor([128]), 0.1)
     assert out.cpu().unique().tolist() == [2]
+
+
+def test_ragged_keys_past_32_bit_offsets(device):
+    """Two requests, whose keys lie just past 2^31 and 2^32 elements, and one between with no queries."""
+    first, second = 2**31 // 256, 2**32 // 256
+    keys = torch.empty(second + 3, 2, 128, dtype=torch.float16, device=device)
+    keys[first : first + 3], keys[second:] = 1, 3
+    cu_seqlens_q, cu_seqlens_k = (
+        torch.tensor([[0, 1, 1, 2], [first, first + 3, second, second + 3]]).int().to(device)
+    )
+    out = fi.ragged_prefill(keys.new_zeros(2, 8, 128), keys, keys, cu_seqlens_q, cu_seqlens_k, 1)
+    assert [row.unique().tolist() for row in out.cpu()] == [[1], [3]]
 
 
 def test_strides_past_32_bits(device):
@@ -100,8 +112,9 @@ def test_attention_on_65536_requests(op, device):
         (ROPE_APPEND_KV, {"q_heads": 1, "heads": 1, "dim": 16}),
         (RMSNORM, {"hidden": 8}),
         (ADD_RMSNORM_QUANT, {"hidden": 8}),
+        (MERGE_STATES, {"heads": (), "dim": 8}),
     ],
-    ids=["append_cache", "append_kv", "rope_append_kv", "rmsnorm", "add_rmsnorm_quant"],
+    ids=["append_cache", "append_kv", "rope_append_kv", "rmsnorm", "add_rmsnorm_quant", "merge_states"],
 )
 def test_70000_rows(case, keywords, device):
     Call(case, case.make(batch=70_000, **keywords), device).run().check()

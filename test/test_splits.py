@@ -9,7 +9,7 @@ import pytest
 import torch
 from buffers import POISON
 from calls import Call, shared_workspace
-from cases import MLA_DECODE, PAGED_DECODE, PAGED_PREFILL
+from cases import MLA_DECODE, PAGED_DECODE, PAGED_PREFILL, RAGGED_PREFILL
 from gpu_kernels import hogged_gpu
 
 import torch_fi_ops as fi
@@ -130,6 +130,7 @@ def mixed_calls(device, **call_keywords):
         (PAGED_DECODE, {"lens": [900, 0, 3, 400], "dim": 128, "fp8": True}),
         (PAGED_DECODE, {"lens": random_lens(40, 60), "q_len": 2, "group": 1}),
         (PAGED_PREFILL, {"q_lens": [5, 1], "lens": [200, 1100], "sinks": "fp32"}),
+        (RAGGED_PREFILL, {"q_lens": [40], "lens": [1200], "kv_heads": 1}),
         (MLA_DECODE, {"lens": [700, 2], "heads": 8}),
         (MLA_DECODE, {"lens": [0, 400], "heads": 40}),
     ]
