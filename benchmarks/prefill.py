@@ -24,7 +24,7 @@ class Prefill(Case):
         self.q_heads: int = spec["q_heads"]
         self.kv_heads: int = spec["kv_heads"]
         self.head_dim: int = spec["head_dim"]
-        self.value_dim: int = spec.get("head_dim_v", self.head_dim)
+        self.value_dim: int = spec.get("head_dim_v") or self.head_dim
         self.window_left: int = spec.get("window_left", -1)
         self.kv_dtype: torch.dtype = getattr(torch, spec.get("kv_dtype", "bfloat16"))
         self.q_lens: list[int] = [q_len for count, q_len, _ in spec["seqs"] for _ in range(count)]
