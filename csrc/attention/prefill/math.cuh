@@ -137,9 +137,9 @@ class Math {
     if (__any_sync(cuda::kAllLanes, !whole)) TileSoftmax::mask(scores, visible, key);
     key += C::kKeys;
     const bool jumps = softmax.weigh(scores, rest, shrink);
-    cuda::pin(scores);
-    // Waiting here also stops ptxas from moving the exponentials below the wait for the values' product.
-    if (left > 0) shared.k_ring.await_full(step);
+    // No weight is negative. Asking keeps ptxas from moving the exponentials below the wait for the values'
+    // product, which they are meant to overlap.
+    if (left > 0 && !(softmax.weight[0] + softmax.weight[1] < 0)) shared.k_ring.await_full(step);
     return jumps;
   }
 
