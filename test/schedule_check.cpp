@@ -92,7 +92,7 @@ int main() {
     }
     p.seq_lens = view(lengths);
     if (draw(0, 1)) p.cu_seqlens_q = view(offsets), p.q_tokens = offsets.back() + draw(1, 9);
-    check_batch(p, {draw(3, 4), draw(0, 2), draw(4, 7)}, draw(1, 192));
+    check_batch(p, {draw(3, 4), draw(0, 2), draw(4, 7), draw(1, 4)}, draw(1, 192));
 
     const Divisor divisor(1 + draw_up_to_bits(30));
     for (int x : {0, divisor.value - 1, divisor.value, draw(0, INT32_MAX), INT32_MAX}) {

@@ -5,7 +5,7 @@
 
 namespace fi::attention {
 
-constexpr int kMaxBlocks = 192;
+constexpr int kMaxBlocks = 288;
 // An item is a few columns of one row of a partial result, with the row's softmax statistics.
 constexpr int kMaxItems = 4096, kWordsPerItem = 6;
 

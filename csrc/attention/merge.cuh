@@ -180,7 +180,8 @@ template <int kThreads, class Items, class Destinations>
 __device__ __forceinline__ void merge_items(const Params& p, const Counters& counters, Senders senders, int first,
                                             int end, int thread, Destinations destination) {
   using Gather = Collector<Items::kColumns>;
-  const int lanes_log2 = Gather::lanes_log2(senders);
+  // As many lanes to an item as have mail to read, but no more than keep all items to one pass.
+  const int lanes_log2 = clamp(__clz(greater(end - first - 1, 0)) - __clz(kThreads) - 1, 0, Gather::lanes_log2(senders));
 #pragma unroll 1
   for (int base = first; base + ((thread & ~31) >> lanes_log2) < end; base += kThreads >> lanes_log2) {
     const unsigned item = base + (thread >> lanes_log2);

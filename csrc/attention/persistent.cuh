@@ -19,10 +19,11 @@ class Persistent {
   struct Shared {
     Plan<kThreads, kKept> plan;
     RollCall roll_call;
+    Segment parked[kThreads / 32];
   };
 
   __device__ Persistent(const Params& p, const Grid& grid, Shared& shared)
-      : p(p), grid(grid), t(grid.tiling), plan(shared.plan), roll_call(shared.roll_call) {}
+      : p(p), grid(grid), t(grid.tiling), plan(shared.plan), roll_call(shared.roll_call), parking(shared.parked) {}
 
  protected:
   const Params& p;
@@ -64,7 +65,7 @@ class Persistent {
     const bool holds = !guessing || plan.holds(p, seen);
     meanwhile();
     if (calls_roll) roll_call.announce(grid.counters, ticket);
-    guessing = false;
+    guessing = false, seen = {};
     return holds;
   }
   __device__ __forceinline__ bool confirm() {
@@ -78,6 +79,14 @@ class Persistent {
   }
 
   __device__ __forceinline__ bool advance(Segment& s) const { return plan.advance(p, t, s); }
+
+  // Moves a warp's segment out of its registers, which the loop over the keys needs.
+  __device__ __forceinline__ const Segment& park(const Segment& s) const {
+    __syncwarp();
+    if (lane == 0) parking[warp] = s;
+    __syncwarp();
+    return parking[warp];
+  }
 
   // How many of a unit's tiles one block has. Their rows are numbered with the tiles innermost, so that
   // those that exist come first.
@@ -95,6 +104,7 @@ class Persistent {
 
  private:
   RollCall& roll_call;
+  Segment* const parking;
   RawRequest seen;
 
   __device__ __forceinline__ void merge(const Segment& last, int block, int thread) const {

@@ -1,8 +1,8 @@
 // How a persistent grid shares a batch, worked out from the true lengths by each block for itself.
 //
 // A request is a number of units, each some KV heads and query rows against all of the request's keys.
-// A unit takes a number of steps. Units are laid end to end on a line, each followed by one spare
-// position that stands for its fixed cost, and the line is cut into equal runs, one per block. The steps
+// A unit takes a number of steps. Units are laid end to end on a line, each followed by spare
+// positions that stand for its fixed cost, and the line is cut into equal runs, one per block. The steps
 // that a run has of one unit are a segment. Only a run's first and last segments can be parts of a unit,
 // so no batch leaves more than two partial results per block.
 #pragma once
@@ -18,6 +18,7 @@ constexpr int kWholeSteps = 3;
 // by head within the group. A step is 2^keys_log2 keys.
 struct Tiling {
   int rows_log2, tiles_log2, keys_log2;
+  int spare = 1;  // What it costs to begin and end a unit, in steps.
 
   FI_HD int tiles_per_head(const Params& p, const Request& r) const {
     return cover(r.q_len * p.group.value, rows_log2);
@@ -27,7 +28,7 @@ struct Tiling {
   }
   // A request with no keys takes one step too, which writes its zeros.
   FI_HD int steps(const Request& r) const { return greater(cover(r.length - r.first_key, keys_log2), 1); }
-  FI_HD int64_t cost(const Params& p, const Request& r) const { return int64_t{units(p, r)} * (steps(r) + 1); }
+  FI_HD int64_t cost(const Params& p, const Request& r) const { return int64_t{units(p, r)} * (steps(r) + spare); }
 
  private:
   static FI_HD int cover(int count, int size_log2) { return (count + (1 << size_log2) - 1) >> size_log2; }
@@ -85,7 +86,7 @@ struct Run {
 
   // The segment, perhaps empty, at `begin`, which lies within the request that starts at `position`.
   FI_HD Segment first(const Tiling& t, const Request& r, int index, int64_t position) const {
-    const int span = t.steps(r) + 1, unit = uint64_t(begin - position) / uint32_t(span);
+    const int span = t.steps(r) + t.spare, unit = uint64_t(begin - position) / uint32_t(span);
     Segment s{r, index, unit, position + int64_t{unit} * span, 0, 0};
     clip(t, s);
     return s;
@@ -94,7 +95,7 @@ struct Run {
   // Moves to the next segment, which is never empty, if there is one. `requests[i]` gives a Request.
   template <class Requests>
   FI_HD bool advance(const Params& p, const Tiling& t, const Requests& requests, Segment& s) const {
-    const int64_t position = s.position + t.steps(s.request) + 1;
+    const int64_t position = s.position + t.steps(s.request) + t.spare;
     if (position >= end) return false;
     s.position = position;
     for (++s.unit; s.unit >= t.units(p, s.request); s.unit = 0) {

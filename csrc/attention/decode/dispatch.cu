@@ -26,7 +26,7 @@ Streaming choose(const Params& p, int device) {
   const int64_t units = ceil_div<int64_t>(all_tiles, unit);
   const int keys = stage_keys(p.cache_dtype, dim);
   Streaming l{};
-  l.grid.tiling = {ceil_log2(tile_rows), ceil_log2(unit), ceil_log2(keys * kPipes / unit)};
+  l.grid.tiling = {ceil_log2(tile_rows), ceil_log2(unit), ceil_log2(keys * kPipes / unit), cuda::knob(22, 1)};
   l.grid.counters.items = unit * items_per_tile;
   l.grid.teams = Divisor(cuda::knob(1, lesser<int64_t>(choose_blocks(units, most_blocks(device)), kMostSharers * units)));
   l.choose(p, units, keys, kPipes * stage_bytes(p.cache_dtype, dim), tiles_per_head == 1, device);

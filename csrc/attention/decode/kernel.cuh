@@ -87,6 +87,7 @@ class Block : StreamingBlock<kThreads, typename C::Items> {
             part == kWhole ? Destination::of(p, s, row) : Destination{row.exists ? p.out.data : nullptr};
       }
       accumulator.begin(p);
+      const Segment& parked = this->park(s);
 #pragma unroll 1
       for (int key = this->first_key(s, s.first_step) + key_offset;; key += 1 << t.keys_log2) {
         ring.full[at.stage].wait(at.parity);
@@ -103,6 +104,7 @@ class Block : StreamingBlock<kThreads, typename C::Items> {
       cuda::sync_warps<32 * kPipes>(2);
       if (lane == 0) ring.empty[at.stage].arrive();
       at.advance(l.stages);
+      s = parked;
     } while (this->advance(s));
     return true;
   }

@@ -1,5 +1,5 @@
-// MLA for up to 32 query rows a tile. Four math warps share each stage of 32 keys: each takes a quarter of
-// the columns in both products, and a quarter of the rows in the softmax between them.
+// MLA for tiles of one or two bands of 16 query rows. A band's four math warps share each stage of 32 keys:
+// each takes a quarter of the columns in both products, and a quarter of the rows in the softmax between them.
 //
 // A wgmma tile of 64 keys would fill the shared memory twice over. These stages leave room for the next
 // launch's block, whose start then hides behind this one's end.
@@ -10,14 +10,15 @@
 namespace fi::attention::mla {
 namespace {
 
-constexpr int kMathWarps = 4, kLoaderWarps = 2, kThreads = 32 * (kMathWarps + kLoaderWarps), kStageKeys = 32;
+constexpr int kBandRows = 16, kBandWarps = 4, kLoaderWarps = 2, kStageKeys = 32;
 
 template <DType kCacheType, int kPaddedValueDim, int kTileRows>
 struct Config {
   static constexpr DType kCache = kCacheType;
   static constexpr bool kFp8 = kCache == DType::e4m3;
   static constexpr DType kMath = kFp8 ? DType::f16 : kCache;
-  static constexpr int kRows = kTileRows, kBands = kRows / 16;
+  static constexpr int kBands = kTileRows / kBandRows, kMathWarps = kBands * kBandWarps;
+  static constexpr int kThreads = 32 * (kMathWarps + kLoaderWarps);
   // Warp w takes the w-th 16 of every 64 columns.
   static constexpr int kValueSlices = kPaddedValueDim / 64, kKeySlices = kValueSlices + kRopeDim / 64;
   static constexpr int kSliceBytes = 64 * size_of(kCache), kRowBytes = kKeySlices * kSliceBytes;
@@ -53,63 +54,56 @@ struct Copier {
   }
 };
 
-// What the math warps pass to each other. Rows are padded against bank conflicts.
-template <class C>
+// What a band's warps pass to each other. Rows are padded against bank conflicts.
 struct Exchange {
-  alignas(16) float dots[kMathWarps][C::kRows][kStageKeys + 8];
-  alignas(16) uint16_t weights[C::kRows][kStageKeys + 8];
-  float shrink[C::kRows];
-  float2 statistics[C::kRows];
-  Destination destinations[C::kRows];
+  alignas(16) float dots[kBandWarps][kBandRows][kStageKeys + 8];
+  alignas(16) uint16_t weights[kBandRows][kStageKeys + 8];
+  float shrink[kBandRows];
+  float2 statistics[kBandRows];
+  Destination destinations[kBandRows];
 };
-
-__device__ __forceinline__ void sync_math() { cuda::sync_warps<32 * kMathWarps>(2); }
 
 template <class C>
 class Accumulator {
-  static constexpr int kBands = C::kBands, kLaneColumns = C::kFp8 ? 4 : 2;
+  static constexpr int kLaneColumns = C::kFp8 ? 4 : 2;
 
   const Params& p;
-  Exchange<C>& exchange;
-  const int warp, lane = threadIdx.x % 32, g = lane / 4, c = lane % 4;
-  const uint16_t* q_rows[kBands][2];
-  int q_columns[kBands][2];
-  uint4 q[kBands][C::kKeySlices];
-  float q_scale[kBands][2];
-  float out[kBands][C::kValueSlices][2][4] = {};
-  // In the softmax, eight lanes take a row of each band, and a lane four keys.
-  float reference[kBands], weight[kBands] = {}, factor;
-  KeyRange visible[kBands];
-
-  __device__ int softmax_row(int band) const { return 16 * band + 4 * warp + lane / 8; }
+  Exchange& exchange;
+  const int band, warp, lane = threadIdx.x % 32, g = lane / 4, c = lane % 4;
+  const uint16_t* q_rows[2];
+  int q_columns[2];
+  uint4 q[C::kKeySlices];
+  float q_scale[2] = {1, 1};
+  float out[C::kValueSlices][2][4] = {};
+  // In the softmax, eight lanes take a row, and a lane four keys.
+  const int softmax_row = 4 * warp + lane / 8;
+  float reference = kNoScore, weight = 0, factor;
+  KeyRange visible;
 
  public:
   // Reads nothing, so it can run ahead of the dependency wait.
-  __device__ __forceinline__ Accumulator(const Params& p, Exchange<C>& exchange, int warp, const Segment& s, const Tile& tile)
-      : p(p), exchange(exchange), warp(warp) {
+  __device__ __forceinline__ Accumulator(const Params& p, Exchange& exchange, int band, int warp, const Segment& s, const Tile& tile)
+      : p(p), exchange(exchange), band(band), warp(warp) {
 #pragma unroll
-    for (int b = 0; b < kBands; ++b) {
-#pragma unroll
-      for (int h = 0; h < 2; ++h) {
-        const QueryRow row = QueryRow::of(p, s, tile, 16 * b + 8 * h + g);
-        const int first = 16 * warp + kLaneColumns * c;
-        q_rows[b][h] = reinterpret_cast<const uint16_t*>(row.in_q(p, s)) + first;
-        q_columns[b][h] = row.exists ? p.head_dim - first : 0;
-        q_scale[b][h] = 1;
-      }
-      reference[b] = kNoScore;
-      visible[b] = visible_keys(p, s.request, QueryRow::of(p, s, tile, softmax_row(b)).token);
+    for (int h = 0; h < 2; ++h) {
+      const QueryRow row = QueryRow::of(p, s, tile, kBandRows * band + 8 * h + g);
+      const int first = 16 * warp + kLaneColumns * c;
+      q_rows[h] = reinterpret_cast<const uint16_t*>(row.in_q(p, s)) + first;
+      q_columns[h] = row.exists ? p.head_dim - first : 0;
     }
+    visible = visible_keys(p, s.request, QueryRow::of(p, s, tile, kBandRows * band + softmax_row).token);
   }
+
+  __device__ void sync() const { cuda::sync_warps<32 * kBandWarps>(2 + band); }
 
   // Starts the loads, and does not wait for them.
   __device__ __forceinline__ void load_queries() {
     with_query_loader(p, [&](auto load_pair) {
 #pragma unroll
-      for (int i = 0; i < kBands * C::kKeySlices; ++i) {
-        const int b = i / C::kKeySlices, first = i % C::kKeySlices * 64, second = first + (C::kFp8 ? 2 : 8);
-        const auto pair = [&](int h, int at) { return at < q_columns[b][h] ? load_pair(q_rows[b][h] + at) : 0; };
-        q[b][i % C::kKeySlices] = {pair(0, first), pair(1, first), pair(0, second), pair(1, second)};
+      for (int i = 0; i < C::kKeySlices; ++i) {
+        const int first = 64 * i, second = first + (C::kFp8 ? 2 : 8);
+        const auto pair = [&](int h, int at) { return at < q_columns[h] ? load_pair(q_rows[h] + at) : 0; };
+        q[i] = {pair(0, first), pair(1, first), pair(0, second), pair(1, second)};
       }
     });
     factor = p.k_scale[0];
@@ -117,55 +111,54 @@ class Accumulator {
 
   __device__ __forceinline__ void begin() {
     factor = score_factor(p, factor);
-    if (!C::kFp8 || p.dtype == DType::f16) return;
+    if (C::kFp8 && p.dtype == DType::bf16) {
 #pragma unroll
-    for (int i = 0; C::kFp8 && i < 2 * kBands; ++i) {
-      q_scale[i / 2][i % 2] = narrow_to_f16([&](auto visit) {
+      for (int h = 0; h < 2; ++h) {
+        q_scale[h] = narrow_to_f16([&](auto visit) {
 #pragma unroll
-        for (uint4& x : q[i / 2]) visit(i % 2 ? x.y : x.x), visit(i % 2 ? x.w : x.z);
-      });
+          for (uint4& x : q) visit(h ? x.y : x.x), visit(h ? x.w : x.z);
+        });
+      }
     }
   }
 
   __device__ __forceinline__ void add_stage(uint32_t stage, int first_key) {
     multiply_keys(stage);
-    sync_math();
-#pragma unroll
-    for (int b = 0; b < kBands; ++b) weigh(b, first_key + lane % 8 * 4);
-    sync_math();
+    sync();
+    weigh(first_key + lane % 8 * 4);
+    sync();
     rescale();
     multiply_values(stage);
   }
 
-  // Calls `visit(row, item within the row, partial)` for each item of this thread.
+  // Calls `visit(row of the band, its destination, item within the row, partial)` for each item of this thread.
   template <class Visit>
   __device__ __forceinline__ void finish(Visit visit) const {
+    const float total = cuda::lanes_sum(weight, 1, 8);
+    if (lane % 8 == 0) exchange.statistics[softmax_row] = {reference, total};
+    sync();
 #pragma unroll
-    for (int b = 0; b < kBands; ++b) {
-      const float total = cuda::lanes_sum(weight[b], 1, 8);
-      if (lane % 8 == 0) exchange.statistics[softmax_row(b)] = {reference[b], total};
-    }
-    sync_math();
-#pragma unroll
-    for (int i = 0; i < 2 * kBands; ++i) {
-      const int b = i / 2, h = i % 2, row = 8 * i + g;
-      const float2 statistics = exchange.statistics[row];
+    for (int h = 0; h < 2; ++h) {
+      const float2 statistics = exchange.statistics[8 * h + g];
+      const Destination to = exchange.destinations[8 * h + g];
+      if (!to.out) continue;
 #pragma unroll
       for (int j = 0; j < C::kValueSlices / 2; ++j) {
         Partial<8> item{statistics.x, statistics.y};
 #pragma unroll
         for (int e = 0; e < 8; ++e) {
-          const auto& tiles = out[b][2 * j + e / 4];
+          const auto& tiles = out[2 * j + e / 4];
           item.sum[e] = C::kFp8 ? tiles[e % 2][2 * h + e / 2 % 2] : tiles[e / 2 % 2][2 * h + e % 2];
         }
-        visit(row, 16 * j + 4 * warp + c, item);
+        visit(8 * h + g, to, 16 * j + 4 * warp + c, item);
       }
     }
+    sync();
   }
 
  private:
   __device__ __forceinline__ void multiply_keys(uint32_t stage) const {
-    float dots[kBands][kStageKeys / 8][4] = {};
+    float dots[kStageKeys / 8][4] = {};
     const uint32_t keys = stage + (C::kFp8 ? C::Stage::offset(lane, warp)
                                            : C::Stage::offset(lane % 8 + lane / 16 * 8, 2 * warp + lane / 8 % 2));
 #pragma unroll
@@ -180,59 +173,50 @@ class Accumulator {
         k[0] = {x.x, x.y}, k[1] = {x.z, x.w}, k[2] = {y.x, y.y}, k[3] = {y.z, y.w};
       }
 #pragma unroll
-      for (int j = 0; j < 4 * kBands; ++j) cuda::mma<C::kMath>(dots[j / 4][j % 4], q[j / 4][i], k[j % 4]);
+      for (int n = 0; n < 4; ++n) cuda::mma<C::kMath>(dots[n], q[i], k[n]);
     }
 #pragma unroll
-    for (int j = 0; j < 8 * kBands; ++j) {
-      const int b = j / 8, n = j / 2 % 4, h = j % 2;
-      const float scale = C::kFp8 ? q_scale[b][h] : 1;
-      *reinterpret_cast<float2*>(&exchange.dots[warp][16 * b + 8 * h + g][8 * n + 2 * c]) = {
-          dots[b][n][2 * h] * scale, dots[b][n][2 * h + 1] * scale};
+    for (int j = 0; j < 8; ++j) {
+      const int n = j / 2, h = j % 2;
+      *reinterpret_cast<float2*>(&exchange.dots[warp][8 * h + g][8 * n + 2 * c]) = {dots[n][2 * h] * q_scale[h],
+                                                                                    dots[n][2 * h + 1] * q_scale[h]};
     }
   }
 
-  __device__ __forceinline__ void weigh(int b, int key) {
-    const int row = softmax_row(b);
+  __device__ __forceinline__ void weigh(int key) {
     float s[4] = {};
 #pragma unroll
-    for (int w = 0; w < kMathWarps; ++w) {
-      const float4 x = reinterpret_cast<const float4*>(exchange.dots[w][row])[lane % 8];
+    for (int w = 0; w < kBandWarps; ++w) {
+      const float4 x = reinterpret_cast<const float4*>(exchange.dots[w][softmax_row])[lane % 8];
       s[0] += x.x, s[1] += x.y, s[2] += x.z, s[3] += x.w;
     }
     // Unlike an assignment, the addition keeps a poisoned NaN.
 #pragma unroll
-    for (int i = 0; i < 4; ++i) s[i] = fmaf(s[i], factor, visible[b].contains(key + i) ? 0 : -INFINITY);
+    for (int i = 0; i < 4; ++i) s[i] = fmaf(s[i], factor, visible.contains(key + i) ? 0 : -INFINITY);
     const float highest = fmaxf(fmaxf(s[0], s[1]), fmaxf(s[2], s[3]));
     float shrink = 1;
-    if (__any_sync(cuda::kAllLanes, highest > reference[b] + kSlack)) {
-      const float higher = fmaxf(reference[b], cuda::lanes_max(highest, 1, 8));
-      weight[b] *= shrink = cuda::exp2_fast(reference[b] - higher);
-      reference[b] = higher;
+    if (__any_sync(cuda::kAllLanes, highest > reference + kSlack)) {
+      const float higher = fmaxf(reference, cuda::lanes_max(highest, 1, 8));
+      weight *= shrink = cuda::exp2_fast(reference - higher);
+      reference = higher;
     }
 #pragma unroll
-    for (float& x : s) x = cuda::exp2_fast(x - reference[b]);
-    reinterpret_cast<uint2*>(exchange.weights[row])[lane % 8] = {cuda::pack(C::kMath, s[0], s[1]), cuda::pack(C::kMath, s[2], s[3])};
-    if (lane % 8 == 0) exchange.shrink[row] = shrink;
-    weight[b] += (s[0] + s[1]) + (s[2] + s[3]);
+    for (float& x : s) x = cuda::exp2_fast(x - reference);
+    reinterpret_cast<uint2*>(exchange.weights[softmax_row])[lane % 8] = {cuda::pack(C::kMath, s[0], s[1]), cuda::pack(C::kMath, s[2], s[3])};
+    if (lane % 8 == 0) exchange.shrink[softmax_row] = shrink;
+    weight += (s[0] + s[1]) + (s[2] + s[3]);
   }
 
   __device__ __forceinline__ void rescale() {
+    const float shrink[2] = {exchange.shrink[g], exchange.shrink[8 + g]};
+    if (!__any_sync(cuda::kAllLanes, shrink[0] != 1 || shrink[1] != 1)) return;
 #pragma unroll
-    for (int b = 0; b < kBands; ++b) {
-      const float shrink[2] = {exchange.shrink[16 * b + g], exchange.shrink[16 * b + 8 + g]};
-      if (!__any_sync(cuda::kAllLanes, shrink[0] != 1 || shrink[1] != 1)) continue;
-#pragma unroll
-      for (int i = 0; i < 8 * C::kValueSlices; ++i) out[b][i / 8][i / 4 % 2][i % 4] *= shrink[i / 2 % 2];
-    }
+    for (int i = 0; i < 8 * C::kValueSlices; ++i) out[i / 8][i / 4 % 2][i % 4] *= shrink[i / 2 % 2];
   }
 
   __device__ __forceinline__ void multiply_values(uint32_t stage) {
-    uint4 w[kBands][2];
-#pragma unroll
-    for (int j = 0; j < 2 * kBands; ++j) {
-      w[j / 2][j % 2] = cuda::load_matrices<false>(
-          cuda::shared_address(&exchange.weights[j / 2 * 16 + lane % 16][j % 2 * 16 + lane / 16 * 8]));
-    }
+    const uint32_t weights = cuda::shared_address(&exchange.weights[lane % 16][lane / 16 * 8]);
+    const uint4 w[2] = {cuda::load_matrices<false>(weights), cuda::load_matrices<false>(weights + 32)};
     const uint32_t values = stage + (C::kFp8 ? C::Stage::offset(lane, warp) : C::Stage::offset(lane % 16, 2 * warp + lane / 16));
 #pragma unroll
     for (int i = 0; i < C::kValueSlices; ++i) {
@@ -251,24 +235,22 @@ class Accumulator {
         v[0][0] = {x.x, x.y}, v[0][1] = {x.z, x.w}, v[1][0] = {y.x, y.y}, v[1][1] = {y.z, y.w};
       }
 #pragma unroll
-      for (int j = 0; j < 4 * kBands; ++j) {
-        const int half = j / (2 * kBands), b = j / 2 % kBands;
-        cuda::mma<C::kMath>(out[b][i][j % 2], w[b][half], v[half][j % 2]);
-      }
+      for (int j = 0; j < 4; ++j) cuda::mma<C::kMath>(out[i][j % 2], w[j / 2], v[j / 2][j % 2]);
     }
   }
 };
 
 template <class C>
-class Block : StreamingBlock<kThreads, typename C::Items> {
+class Block : StreamingBlock<C::kThreads, typename C::Items> {
   using Items = typename C::Items;
-  using Base = StreamingBlock<kThreads, Items>;
+  using Base = StreamingBlock<C::kThreads, Items>;
+  static constexpr int kMathWarps = C::kMathWarps;
   using Base::guessing, Base::l, Base::lane, Base::p, Base::t, Base::warp;
 
  public:
   struct Shared : Base::Shared {
     Ring ring;
-    Exchange<C> exchange;
+    Exchange exchanges[C::kBands];
   };
 
   __device__ Block(const Params& p, const Streaming& l, Shared& shared, uint8_t* stages)
@@ -292,19 +274,23 @@ class Block : StreamingBlock<kThreads, typename C::Items> {
   uint8_t* const stages;
 
   __device__ __forceinline__ bool compute(Segment& s) {
+    const int band = C::kBands == 1 ? 0 : warp >> 2, first_row = kBandRows * band;
+    Exchange& exchange = shared.exchanges[band];
     cuda::RingPosition at;
     do {
       const Tile tile = Tile::of(p, t, s, this->member(blockIdx.x));
-      Accumulator<C> accumulator(p, shared.exchange, warp, s, tile);
+      Accumulator<C> accumulator(p, exchange, band, warp & 3, s, tile);
       const Part part = part_of(t, s);
       if (guessing) cuda::wait_for_inputs();
       if (!this->confirm(guessing && warp == kMathWarps - 1, [&] { accumulator.load_queries(); })) return false;
       if (s.empty()) continue;
 
-      if (threadIdx.x < C::kRows) shared.exchange.destinations[lane] = Destination::of(p, s, QueryRow::of(p, s, tile, lane));
+      if ((warp & 3) == 0 && lane < kBandRows) exchange.destinations[lane] = Destination::of(p, s, QueryRow::of(p, s, tile, first_row + lane));
       accumulator.begin();
+      const int end = s.end_step * kStageKeys;
+      const Segment& parked = this->park(s);
 #pragma unroll 1
-      for (int key = s.first_step * kStageKeys; key < s.end_step * kStageKeys; key += kStageKeys) {
+      for (int key = s.first_step * kStageKeys; key < end; key += kStageKeys) {
         shared.ring.full[at.stage].wait(at.parity);
         accumulator.add_stage(cuda::shared_address(stages + at.stage * C::Stage::kBytes), key);
         __syncwarp();
@@ -312,33 +298,35 @@ class Block : StreamingBlock<kThreads, typename C::Items> {
         at.advance(l.stages);
       }
       if (part == kWhole) {
-        accumulator.finish([&](int row, int item, const Partial<8>& sum) {
-          if (const Destination to = shared.exchange.destinations[row]; to.out) to.write<Items>(p, item, sum);
-        });
+        accumulator.finish([&](int, const Destination& to, int item, const Partial<8>& sum) { to.write<Items>(p, item, sum); });
       } else {
-        accumulator.finish([&](int row, int item, const Partial<8>& sum) {
-          if (shared.exchange.destinations[row].out) this->post(part, row * Items::kPerRow + item, sum);
+        accumulator.finish([&](int row, const Destination&, int item, const Partial<8>& sum) {
+          this->post(part, (first_row + row) * Items::kPerRow + item, sum);
         });
       }
-      sync_math();
+      s = parked;
     } while (this->advance(s));
     return true;
   }
 };
 
 template <class C>
-__global__ void __launch_bounds__(kThreads, C::kBands == 1 ? 2 : 1)
+__global__ void __launch_bounds__(C::kThreads, C::kBands == 1 ? 2 : 1)
     few_rows_kernel(const __grid_constant__ Params p, const __grid_constant__ Streaming l) {
   __shared__ typename Block<C>::Shared shared;
   extern __shared__ __align__(128) uint8_t stages[];
   Block<C>(p, l, shared, stages)();
 }
 
+template <class C>
+void launch_config(const Params& p, const Streaming& l, Gpu gpu) {
+  cuda::launch<few_rows_kernel<C>>({l.grid.blocks(), C::kThreads, l.shared_bytes}, gpu, p, l);
+}
+
 template <DType kCache, int kValueDim>
 void launch_for_dim(const Params& p, const Streaming& l, Gpu gpu) {
-  const cuda::Grid grid{l.grid.blocks(), kThreads, l.shared_bytes};
-  if (l.grid.tiling.rows_log2 == 4) return cuda::launch<few_rows_kernel<Config<kCache, kValueDim, 16>>>(grid, gpu, p, l);
-  cuda::launch<few_rows_kernel<Config<kCache, kValueDim, 32>>>(grid, gpu, p, l);
+  if (l.grid.tiling.rows_log2 == 4) return launch_config<Config<kCache, kValueDim, 16>>(p, l, gpu);
+  launch_config<Config<kCache, kValueDim, 32>>(p, l, gpu);
 }
 
 template <DType kCache>
@@ -354,7 +342,7 @@ Streaming choose_few_rows(const Params& p, int device) {
   const int team_log2 = lesser(ceil_log2(tiles), 3);
   const int64_t units = int64_t{greater(p.batch, 1)} * ceil_div(tiles, 1 << team_log2);
   Streaming l{};
-  l.grid = {{ceil_log2(tile_rows), team_log2, ceil_log2(kStageKeys)},
+  l.grid = {{ceil_log2(tile_rows), team_log2, ceil_log2(kStageKeys), cuda::knob(22, 2)},
             {nullptr, lesser(rows, tile_rows) * dim / 8},
             choose_teams(units, team_log2, 64, device),
             team_log2};

@@ -43,7 +43,6 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, 16> {
     float references[kStages][kRows];
     float weights[kStages][kRows];  // With a segment's last stage.
     bool poisoned[kStages];
-    Segment parked[kThreads / 32];
     Segment to_load;  // Its first step is the next to be copied.
     int2 rope_to_load[kKeys / 8];  // Where the boxes of the last stage copied are. Its RoPE columns lag by one.
     bool rope_pending;
@@ -81,14 +80,6 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, 16> {
   __device__ int row(int h) const { return warp % 4 * 16 + 8 * h + lane / 4; }
   __device__ Tile tile_of(const Segment& s) const { return Tile::of(p, t, s, this->member(blockIdx.x)); }
 
-  // Moves a warp's segment out of its registers, which the loop over the keys needs.
-  __device__ __forceinline__ const Segment& park(const Segment& s) const {
-    __syncwarp();
-    if (lane == 0) shared.parked[warp] = s;
-    __syncwarp();
-    return shared.parked[warp];
-  }
-
   __device__ __forceinline__ bool weigh_keys(Segment& s) {
     cuda::wait_for_inputs();
     if (!this->confirm(guessing && warp == 0, [] {})) return false;
@@ -97,7 +88,7 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, 16> {
       uint4 q[kHeldSlices];
       load_queries(s, q);
       const int end = s.end_step * kKeys, unmasked = s.request.length - s.request.q_len - kKeys;
-      const Segment& parked = park(s);
+      const Segment& parked = this->park(s);
       const float factor = score_factor(p, p.k_scale[0]);
       TileSoftmax softmax;
       int owed = -1;
@@ -208,7 +199,7 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, 16> {
     int rope_stage = 0;
     do {
       if (s.empty()) continue;
-      const Segment& parked = park(s);
+      const Segment& parked = this->park(s);
       float sums[kValueDim / 4] = {}, reference[2] = {kNoScore, kNoScore}, weight[2];
 #pragma unroll 1
       for (int steps = s.end_step - s.first_step; steps > 0; --steps) {
@@ -351,9 +342,9 @@ bool has_many_rows(const Params& p) {
 ManyRows choose_many_rows(const Params& p, int device) {
   const int rows = p.max_q_len * p.group.value, tiles = ceil_div(rows, kRows), team_log2 = lesser(ceil_log2(tiles), 2);
   const int64_t units = int64_t{greater(p.batch, 1)} * ceil_div(tiles, 1 << team_log2);
-  return {{{ceil_log2(kRows), team_log2, ceil_log2(kKeys)},
+  return {{{ceil_log2(kRows), team_log2, ceil_log2(kKeys), cuda::knob(22, 3)},
            {nullptr, lesser(rows, kRows) * p.value_dim / 8},
-           choose_teams(units, team_log2, 64, device),
+           choose_teams(units, team_log2, 32, device),
            team_log2},
           lesser(p.page_size.value & -p.page_size.value, kKeys),
           cuda::knob(5, tiles == 1) ? cuda::CachePolicy::evict_first : cuda::CachePolicy::normal,

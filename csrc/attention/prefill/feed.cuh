@@ -152,10 +152,11 @@ __device__ __forceinline__ void copy_queries(const Params& p, Shared<C>& shared)
 template <class C, bool kValues>
 class CacheCopier {
   using Tile = std::conditional_t<kValues, typename C::Values, typename C::Keys>;
+  static constexpr int kStages = kValues ? C::kValueStages : C::kKeyStages;
 
  public:
-  __device__ CacheCopier(const Params& p, const Launch& l, const CUtensorMap& map, Shared<C>& shared)
-      : p(p), l(l), map(map), shared(shared), ring(kValues ? shared.v_ring : shared.k_ring) {}
+  __device__ CacheCopier(const Params& p, const Launch& l, const CUtensorMap& map, Shared<C>& shared, Tile* buffers, Handover<kStages>& ring)
+      : p(p), l(l), map(map), shared(shared), buffers(buffers), ring(ring) {}
 
   __device__ __forceinline__ void operator()() {
 #pragma unroll 1
@@ -169,8 +170,9 @@ class CacheCopier {
         // A box that reaches outside the request's keys may bring NaN. Masks remove it from K but not from V.
         const auto cuts_box = [&](int edge) { return unsigned(edge - key) < C::kKeys && (edge & (l.box_keys - 1)); };
         const bool by_rows = l.box_keys == 0 || (kValues && (cuts_box(r.first_key) || cuts_box(r.length)));
-        by_rows ? copy_by_rows(key) : copy_by_boxes(key, ids);
+        const Place at = place(key + lane * l.box_keys, ids);
         if (left > 1) ids = look_up(key + C::kKeys + lane * l.box_keys);
+        by_rows ? copy_by_rows(key) : copy_by_boxes(key, at);
       }
       shared.job_ring.release(n);
     }
@@ -183,18 +185,13 @@ class CacheCopier {
   const Launch& l;
   const CUtensorMap& map;
   Shared<C>& shared;
-  Handover<C::kStages>& ring;
+  Tile* const buffers;
+  Handover<kStages>& ring;
   const int lane = threadIdx.x % 32;
   const Job* job;
   unsigned step = 0;
 
-  __device__ Tile& buffer() const {
-    if constexpr (kValues) {
-      return shared.v[step % C::kStages];
-    } else {
-      return shared.k[step % C::kStages];
-    }
-  }
+  __device__ Tile& buffer() const { return buffers[step % kStages]; }
 
   // The two words of a key's table entry, or -1 past the request's length.
   __device__ __forceinline__ uint2 look_up(int key) const {
@@ -207,11 +204,10 @@ class CacheCopier {
   }
 
   // A page that does not exist gives zeros, and the math warps turn its request to NaN.
-  __device__ __forceinline__ void copy_by_boxes(int key, uint2 ids) const {
+  __device__ __forceinline__ void copy_by_boxes(int key, const Place& at) const {
     const int row = lane * l.box_keys;
-    const Place at = place(key + row, ids);
     const int page = at.exists(p) && key + row + l.box_keys > job->segment.request.first_key ? int(at.page) : -1;
-    cuda::Barrier& full = ring.full[step % C::kStages];
+    cuda::Barrier& full = ring.full[step % kStages];
     const int head = job->tile.kv_head;
     ring.await_empty(step);
     if (lane == 0) cuda::arrive_expecting(full, Tile::kBytes);

@@ -22,8 +22,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     cuda::set_registers<168, 40>();
     if (warp == 0) take_jobs(p, l, shared);
     if (warp == 1) copy_queries(p, shared);
-    if (warp == 2) CacheCopier<C, false>(p, l, maps.k, shared)();
-    if (warp == 3) CacheCopier<C, true>(p, l, maps.v, shared)();
+    if (warp == 2) CacheCopier<C, false>(p, l, maps.k, shared, shared.k, shared.k_ring)();
+    if (warp == 3) CacheCopier<C, true>(p, l, maps.v, shared, shared.v, shared.v_ring)();
   } else {
     cuda::set_registers<168, 232>();
     Math<C>(p, l, shared, warp - kFeedingWarps)();

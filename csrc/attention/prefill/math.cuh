@@ -100,9 +100,9 @@ class Math {
     return true;
   }
 
-  __device__ Operand next_keys() const { return Operand::at(shared.k[step % C::kStages].address(), 1024); }
+  __device__ Operand next_keys() const { return Operand::at(shared.k[step % C::kKeyStages].address(), 1024); }
   __device__ Operand next_values() const {
-    return Operand::at(shared.v[(step - 1) % C::kStages].address(), 1024, C::Values::kPanelBytes);
+    return Operand::at(shared.v[(step - 1) % C::kValueStages].address(), 1024, C::Values::kPanelBytes);
   }
 
   __device__ __forceinline__ void start_scores(const Operand& keys) {

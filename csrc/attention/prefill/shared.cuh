@@ -50,7 +50,9 @@ template <DType kDataType, int kPaddedKeyDim, int kPaddedValueDim>
 struct Config {
   static constexpr DType kType = kDataType;
   static constexpr int kKeyDim = kPaddedKeyDim, kValueDim = kPaddedValueDim;
-  static constexpr int kKeys = step_keys(kValueDim), kStages = kKeyDim == 64 ? 4 : 2;
+  static constexpr int kKeys = step_keys(kValueDim), kKeyStages = kKeyDim == 64 ? 4 : 2;
+  // V is released last and wanted soonest, so it gets any room that is left.
+  static constexpr int kValueStages = kKeyDim == 128 ? 3 : kKeyStages;
   // Where the registers allow it, q goes there. That frees its buffer for the next job's at once.
   static constexpr bool kHoldsQueries = kKeyDim <= 128;
   using Queries = Panels<kRows, kKeyDim>;
@@ -61,13 +63,14 @@ struct Config {
 template <class C>
 struct Shared {
   typename C::Queries q;
-  typename C::Keys k[C::kStages];
-  typename C::Values v[C::kStages];
+  typename C::Keys k[C::kKeyStages];
+  typename C::Values v[C::kValueStages];
   Panels<16, 64> out[kMathWarps];
   Job jobs[kJobSlots];
   Handover<kJobSlots> job_ring, verdict_ring;  // The second is never waited on to be empty.
   Handover<1> q_ring;
-  Handover<C::kStages> k_ring, v_ring;
+  Handover<C::kKeyStages> k_ring;
+  Handover<C::kValueStages> v_ring;
   cuda::Barrier job_wanted;
 
   __device__ void init() {
