@@ -16,16 +16,12 @@ struct Streaming {
   cuda::CachePolicy policy;
   int touch = cuda::knob(7, 1);  // TUNE
 
-  // Once the grid is set. A loader takes `loader_keys` of each step, and a step is `step_bytes` in all.
-  void choose(const Params& p, int64_t units, int loader_keys, int step_bytes, bool read_once, int device) {
+  // Once the grid is set. An `exclusive` block keeps every other off its multiprocessor.
+  // A loader takes `loader_keys` of each step, and a step is `step_bytes` in all.
+  void choose(const Params& p, bool exclusive, int loader_keys, int step_bytes, bool read_once, int device) {
     const int step_keys = 1 << grid.tiling.keys_log2;
     lookup_steps = lesser<int64_t>((int64_t{31} * p.page_size.value + 1 - loader_keys) / step_keys + 1, 1024);
 
-    // With room for a second block, the next launch plans and prefetches while this one ends. But two blocks
-    // of one launch may then share a multiprocessor and set the pace for all, so a batch that is likely to
-    // be long claims whole multiprocessors.
-    const int64_t most_steps = units * (lesser(p.max_keys, p.window_left + p.max_q_len) / step_keys + 1);
-    const bool exclusive = cuda::knob(6, 4 * (units << grid.tiling.tiles_log2) >= 3 * most_blocks(device) && most_steps > 32 * grid.teams.value);
     constexpr int kRingBytes = 96 << 10, kPrefetchBytes = 128 << 10, kLeadBytes = 192 << 10;
     stages = cuda::knob(2, clamp((exclusive ? 112 << 10 : kRingBytes) / step_bytes, 2, kMaxStages));
     shared_bytes = greater(stages * step_bytes, exclusive ? cuda::limits(device).shared_per_multiprocessor / 2 : 0);

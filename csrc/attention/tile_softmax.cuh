@@ -12,12 +12,12 @@ struct TileSoftmax {
 
   // Takes dot products to scores that are still to be multiplied by the result, which is positive. That
   // last multiplication is free, since it fuses with the subtraction of the reference.
-  template <int kCount>
+  template <bool kMayCap = true, int kCount>
   static __device__ __forceinline__ float prescale(const Params& p, float factor, float (&s)[kCount]) {
     if (p.softcap == 0 && factor > 0) return factor;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) s[i] *= factor;
-    if (p.softcap > 0) {
+    if (kMayCap && p.softcap > 0) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) s[i] = capped(p, s[i]);
     }
@@ -53,6 +53,25 @@ struct TileSoftmax {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) weight[i / 2 % 2] += s[i] = cuda::exp2_fast(fmaf(s[i], factor, -reference[i / 2 % 2]));
     return jumps;
+  }
+
+  // Weighs without looking for the maximum, which is right unless a weight comes out too large. Then it
+  // returns false, and has changed nothing but what it gave to `take(slice, operand)`.
+  template <DType kType, int kCount, class Take>
+  __device__ __forceinline__ bool try_to_weigh(const float (&s)[kCount], float factor, Take take) {
+    float sums[4] = {};
+#pragma unroll
+    for (int slice = 0; slice < kCount / 8; ++slice) {
+      float w[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sums[i % 4] += w[i] = cuda::exp2_fast(fmaf(s[8 * slice + i], factor, -reference[i / 2 % 2]));
+      take(slice, operand<kType>(w, 0));
+    }
+    constexpr float kLargest = 0x1p14f;  // Safely within fp16.
+    const float first = sums[0] + sums[1], second = sums[2] + sums[3];
+    if (__builtin_expect(__any_sync(cuda::kAllLanes, first + second > kLargest), 0)) return false;
+    weight[0] += first, weight[1] += second;
+    return true;
   }
 
   // Sixteen keys' weights, as the left operand of the product with the values.

@@ -29,8 +29,10 @@ __device__ __forceinline__ void warm_parameters(const T& parameters) {
   if (reinterpret_cast<const uint32_t*>(&parameters)[at / 4] == 0x9e3779b9) __nanosleep(0);
 }
 
-// The shuffle tells the compiler that the whole warp agrees.
-__device__ __forceinline__ int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+// Tells the compiler that the whole warp has this value, so that branches on it need no reconvergence.
+__device__ __forceinline__ int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
+
+__device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / 32); }
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);

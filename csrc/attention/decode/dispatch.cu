@@ -29,7 +29,12 @@ Streaming choose(const Params& p, int device) {
   l.grid.tiling = {ceil_log2(tile_rows), ceil_log2(unit), ceil_log2(keys * kPipes / unit), cuda::knob(22, 1)};
   l.grid.counters.items = unit * items_per_tile;
   l.grid.teams = Divisor(cuda::knob(1, lesser<int64_t>(choose_blocks(units, most_blocks(device)), kMostSharers * units)));
-  l.choose(p, units, keys, kPipes * stage_bytes(p.cache_dtype, dim), tiles_per_head == 1, device);
+  // With room for a second block, the next launch plans and prefetches while this one ends. But two blocks of
+  // one launch may then share a multiprocessor and set the pace for all, so a batch that is likely to be long
+  // claims whole multiprocessors.
+  const int64_t most_steps = units * ((lesser(p.max_keys, p.window_left + p.max_q_len) >> l.grid.tiling.keys_log2) + 1);
+  const bool exclusive = cuda::knob(6, 4 * all_tiles >= 3 * most_blocks(device) && most_steps > 32 * l.grid.blocks());
+  l.choose(p, exclusive, keys, kPipes * stage_bytes(p.cache_dtype, dim), tiles_per_head == 1, device);
   return l;
 }
 

@@ -17,7 +17,6 @@ struct ManyRows {
   Grid grid;
   int box_keys;  // Per copy: as many as always lie in one page.
   cuda::CachePolicy policy;
-  int delays;  // TUNE
 };
 
 bool has_many_rows(const Params& p);
@@ -25,8 +24,8 @@ ManyRows choose_many_rows(const Params& p, int device);
 void attend_many_rows(const Params& p, const ManyRows& l, Gpu gpu);
 
 // The teams of 2^team_log2 blocks for `units` of work.
-inline Divisor choose_teams(int64_t units, int team_log2, int most_sharers, int device) {
-  return Divisor(cuda::knob(1, lesser<int64_t>(choose_blocks(units, most_blocks(device) >> team_log2), most_sharers * units)));
+inline Divisor choose_teams(int64_t units, int team_log2, int most_sharers, int blocks_per_multiprocessor, int device) {
+  return Divisor(cuda::knob(1, lesser<int64_t>(choose_blocks(units, lesser(blocks_per_multiprocessor * most_blocks(device), kMaxBlocks) >> team_log2), most_sharers * units)));
 }
 
 }  // namespace fi::attention::mla

@@ -1,8 +1,8 @@
 // MLA for tiles of one or two bands of 16 query rows. A band's four math warps share each stage of 32 keys:
 // each takes a quarter of the columns in both products, and a quarter of the rows in the softmax between them.
 //
-// A wgmma tile of 64 keys would fill the shared memory twice over. These stages leave room for the next
-// launch's block, whose start then hides behind this one's end.
+// These rows would fill a quarter or half of a wgmma tile, and the memory is their bound anyway. Copying by rows
+// reaches the same bandwidth as TMA, and serves FP8 and every page size and alignment as well.
 #include "attention/mla/config.h"
 #include "attention/streaming.cuh"
 #include "cuda/mma.cuh"
@@ -10,7 +10,10 @@
 namespace fi::attention::mla {
 namespace {
 
-constexpr int kBandRows = 16, kBandWarps = 4, kLoaderWarps = 2, kStageKeys = 32;
+constexpr int kBandRows = 16, kBandWarps = 4, kStageKeys = 32;
+
+// Widening FP8 keeps one band's warps too busy for the memory, so those blocks are small enough to pair up.
+constexpr int loader_warps(DType cache) { return cache == DType::e4m3 ? 2 : 4; }
 
 template <DType kCacheType, int kPaddedValueDim, int kTileRows>
 struct Config {
@@ -18,7 +21,7 @@ struct Config {
   static constexpr bool kFp8 = kCache == DType::e4m3;
   static constexpr DType kMath = kFp8 ? DType::f16 : kCache;
   static constexpr int kBands = kTileRows / kBandRows, kMathWarps = kBands * kBandWarps;
-  static constexpr int kThreads = 32 * (kMathWarps + kLoaderWarps);
+  static constexpr int kLoaderWarps = loader_warps(kCache), kThreads = 32 * (kMathWarps + kLoaderWarps);
   // Warp w takes the w-th 16 of every 64 columns.
   static constexpr int kValueSlices = kPaddedValueDim / 64, kKeySlices = kValueSlices + kRopeDim / 64;
   static constexpr int kSliceBytes = 64 * size_of(kCache), kRowBytes = kKeySlices * kSliceBytes;
@@ -36,7 +39,7 @@ struct Config {
 
 template <class C>
 struct Copier {
-  static constexpr int kKeys = kStageKeys / kLoaderWarps;
+  static constexpr int kKeys = kStageKeys / C::kLoaderWarps;
   using Share = Rows<kKeys, C::kRowBytes>;
 
   const Params& p;
@@ -258,7 +261,7 @@ class Block : StreamingBlock<C::kThreads, typename C::Items> {
 
   __device__ __forceinline__ void operator()() {
     if (warp == kMathWarps && lane < kMaxStages) {
-      shared.ring.full[lane].init(32 * kLoaderWarps);
+      shared.ring.full[lane].init(32 * C::kLoaderWarps);
       shared.ring.empty[lane].init(kMathWarps);
     }
     this->run(32 * kMathWarps, [&](Segment& s) {
@@ -311,7 +314,7 @@ class Block : StreamingBlock<C::kThreads, typename C::Items> {
 };
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads, C::kBands == 1 ? 2 : 1)
+__global__ void __launch_bounds__(C::kThreads, C::kFp8 && C::kBands == 1 ? 2 : 1)
     few_rows_kernel(const __grid_constant__ Params p, const __grid_constant__ Streaming l) {
   __shared__ typename Block<C>::Shared shared;
   extern __shared__ __align__(128) uint8_t stages[];
@@ -341,12 +344,13 @@ Streaming choose_few_rows(const Params& p, int device) {
   const int tile_rows = cuda::knob(17, rows > 16 ? 32 : 16), tiles = ceil_div(rows, tile_rows);
   const int team_log2 = lesser(ceil_log2(tiles), 3);
   const int64_t units = int64_t{greater(p.batch, 1)} * ceil_div(tiles, 1 << team_log2);
+  const bool pairs_up = p.cache_dtype == DType::e4m3 && rows <= kBandRows && 4 * units >= most_blocks(device);
   Streaming l{};
-  l.grid = {{ceil_log2(tile_rows), team_log2, ceil_log2(kStageKeys), cuda::knob(22, 2)},
+  l.grid = {{ceil_log2(tile_rows), team_log2, ceil_log2(kStageKeys), cuda::knob(22, p.batch > 8 ? 2 : 1)},
             {nullptr, lesser(rows, tile_rows) * dim / 8},
-            choose_teams(units, team_log2, 64, device),
+            choose_teams(units, team_log2, 64, pairs_up ? 2 : 1, device),
             team_log2};
-  l.choose(p, units, kStageKeys / kLoaderWarps, kStageKeys * (dim + kRopeDim) * size_of(p.cache_dtype), tiles == 1, device);
+  l.choose(p, !pairs_up, kStageKeys / loader_warps(p.cache_dtype), kStageKeys * (dim + kRopeDim) * size_of(p.cache_dtype), tiles == 1, device);
   return l;
 }
 

@@ -103,6 +103,7 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, 16> {
 #pragma unroll
         for (int i = 0; i < kHeldSlices; ++i) cuda::wgmma<kType, false>(scores, q[i], keys + (i / 4 * kAtomBytes + i % 4 * 32), i > 0);
         cuda::commit_products();
+        cuda::publish_to_tensor_cores();  // The previous stage's weights.
 #pragma unroll
         for (int i = 0; i < 4; ++i) cuda::wgmma<kType, false>(scores, q_rest + 32 * i, keys + (kBandBytes - kAtomBytes + 32 * i), true);
         shared.rope_full[rope_at.stage].wait(rope_at.parity);
@@ -114,35 +115,38 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, 16> {
         cuda::commit_products();
         // Handing over the previous stage only now makes its product run during this one's softmax.
         cuda::await_products<1>();
-        if (owed >= 0 && lane == 0) shared.weighed[owed].arrive();
+        __syncwarp();
+        if (owed >= 0 && cuda::elect()) shared.weighed[owed].arrive();
+        if (shared.poisoned[at.stage]) softmax.weight[0] = softmax.weight[1] = NAN;
         cuda::await_products<0>();
         cuda::pin(scores);
 
-        const float rest = TileSoftmax::prescale(p, factor, scores);
-        if (key > unmasked) trim(parked, key, at.stage, scores);
-        float shrink[2];
-        softmax.weigh(scores, rest, shrink);
-        if (shared.poisoned[at.stage]) softmax.weight[0] = softmax.weight[1] = NAN;
         cuda::sync_warps<128>(2);  // All four warps have read the RoPE columns.
-        const int own = warp * 16 + lane % 16;
+        const uint32_t own = rope + (2 * warp + lane / 8 % 2) * kAtomBytes + cuda::swizzled(lane, lane / 16);
+        const auto store = [&](int i, uint4 weights) { cuda::store_matrices(own ^ 32 * i, weights); };
+        // Before the first stage there is no reference to try.
+        const bool plain = owed >= 0 && key <= unmasked && factor > 0;
+        if (__builtin_expect(!plain || !softmax.try_to_weigh<kType>(scores, factor, store), 0)) {
+          const float rest = TileSoftmax::prescale<false>(p, factor, scores);
+          if (key > unmasked) trim(parked, key, at.stage, scores);
+          float shrink[2];
+          softmax.weigh(scores, rest, shrink);
 #pragma unroll
-        for (int i = 0; i < kKeys / 16; ++i) {
-          cuda::store_matrices(rope + own / 8 * kAtomBytes + cuda::swizzled(own, 2 * i + lane / 16),
-                               TileSoftmax::operand<kType>(scores, i));
+          for (int i = 0; i < kKeys / 16; ++i) store(i, TileSoftmax::operand<kType>(scores, i));
         }
-        const bool last = key + kKeys == end;
+        if (lane % 4 < 2) shared.references[at.stage][row(lane % 4)] = lane % 4 ? softmax.reference[1] : softmax.reference[0];
+        owed = at.stage;
+        at.advance(kStages), rope_at.advance(kRopeStages);
+      }
+      if (owed >= 0) {
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
-          if (lane % 4 == 0) shared.references[at.stage][row(h)] = softmax.reference[h];
-          if (!last) continue;
           const float total = cuda::lanes_sum(softmax.weight[h], 1, 4);
-          if (lane % 4 == 0) shared.weights[at.stage][row(h)] = total;
+          if (lane % 4 == 0) shared.weights[owed][row(h)] = total;
         }
         cuda::publish_to_tensor_cores();
         __syncwarp();
-        owed = last || !l.delays ? -1 : at.stage;
-        if (owed < 0 && lane == 0) shared.weighed[at.stage].arrive();
-        at.advance(kStages), rope_at.advance(kRopeStages);
+        if (lane == 0) shared.weighed[owed].arrive();
       }
       s = parked;
     } while (this->advance(s));
@@ -261,7 +265,13 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, 16> {
 
   // The copying warp moves to `s`, or past it if it is empty, and starts to look up its pages.
   __device__ __forceinline__ PageIds seek(Segment s) const {
-    const bool more = !s.empty() || this->advance(s);
+    const bool moves = s.empty(), more = !moves || this->advance(s);
+#pragma unroll 1
+    for (int i = lane; moves && more && i < kRows; i += 32) {
+      const QueryRow query = QueryRow::of(p, s, tile_of(s), i);
+#pragma unroll 1
+      for (int at = 0; query.exists && at < 2 * p.head_dim; at += 128) cuda::prefetch_line(query.in_q(p, s) + at);
+    }
     __syncwarp();
     if (lane == 0) shared.to_load = s;
     __syncwarp();
@@ -336,7 +346,9 @@ void launch(const Params& p, const ManyRows& l, Gpu gpu) {
 bool has_many_rows(const Params& p) {
   const bool exact = p.value_dim == padded_value_dim(p) && p.head_dim == p.value_dim + kRopeDim;
   const bool copyable = p.cache_aligned && p.cache_dtype == p.dtype && p.page_size.value % 8 == 0 && p.pages > 0;
-  return p.max_q_len * p.group.value > cuda::knob(16, 32) && exact && copyable && p.q_aligned && p.out_aligned;
+  // A batch that cannot be long is better off with smaller tiles, whose partial results are smaller too.
+  const int64_t rows = p.max_q_len * p.group.value;
+  return rows > 32 && rows * p.batch * p.max_keys > cuda::knob(16, 1 << 21) && exact && copyable && p.q_aligned && p.out_aligned;
 }
 
 ManyRows choose_many_rows(const Params& p, int device) {
@@ -344,11 +356,10 @@ ManyRows choose_many_rows(const Params& p, int device) {
   const int64_t units = int64_t{greater(p.batch, 1)} * ceil_div(tiles, 1 << team_log2);
   return {{{ceil_log2(kRows), team_log2, ceil_log2(kKeys), cuda::knob(22, 3)},
            {nullptr, lesser(rows, kRows) * p.value_dim / 8},
-           choose_teams(units, team_log2, 32, device),
+           choose_teams(units, team_log2, 32, 1, device),
            team_log2},
           lesser(p.page_size.value & -p.page_size.value, kKeys),
-          cuda::knob(5, tiles == 1) ? cuda::CachePolicy::evict_first : cuda::CachePolicy::normal,
-          cuda::knob(18, 1)};
+          cuda::knob(5, tiles == 1) ? cuda::CachePolicy::evict_first : cuda::CachePolicy::normal};
 }
 
 void attend_many_rows(const Params& p, const ManyRows& l, Gpu gpu) {

@@ -61,9 +61,9 @@ __device__ __forceinline__ void take_jobs(const Params& p, const Launch& l, Shar
 // on, become zeros.
 template <class Tile>
 __device__ __forceinline__ void copy_rows(uint32_t to, const char* rows, int bytes) {
-  const unsigned chunk = threadIdx.x % 8;
+  const unsigned lane = threadIdx.x % 32, chunk = lane % 8;
 #pragma unroll 2
-  for (unsigned row = threadIdx.x % 32 / 8; row < 32; row += 4) {
+  for (unsigned row = lane / 8; row < 32; row += 4) {
     const auto* from = reinterpret_cast<const char*>(__shfl_sync(cuda::kAllLanes, reinterpret_cast<uintptr_t>(rows), row));
 #pragma unroll
     for (int i = 0; i < Tile::kCount; ++i) {
@@ -76,7 +76,7 @@ __device__ __forceinline__ void copy_rows(uint32_t to, const char* rows, int byt
 // The same for rows of FP8, which it widens.
 template <class Tile, DType kType>
 __device__ __forceinline__ void widen_rows(uint8_t* to, const char* rows, int bytes) {
-  const unsigned quarter = threadIdx.x % 4;
+  const unsigned lane = threadIdx.x % 32, quarter = lane % 4;
   const auto widen = [](uint32_t pair) {
     const uint32_t halves = cuda::widen_e4m3(pair);
     const float2 x = cuda::unpack(DType::f16, halves);
@@ -88,13 +88,13 @@ __device__ __forceinline__ void widen_rows(uint8_t* to, const char* rows, int by
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const auto* from = reinterpret_cast<const char*>(
-          __shfl_sync(cuda::kAllLanes, reinterpret_cast<uintptr_t>(rows), 8 * i + threadIdx.x % 32 / 4));
+          __shfl_sync(cuda::kAllLanes, reinterpret_cast<uintptr_t>(rows), 8 * i + lane / 4));
       raw[i] = from && at < bytes ? __ldcg(reinterpret_cast<const uint4*>(from + at)) : uint4{};
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const uint32_t a = i % 2 ? raw[i / 2].z : raw[i / 2].x, b = i % 2 ? raw[i / 2].w : raw[i / 2].y;
-      *reinterpret_cast<uint4*>(to + Tile::offset(threadIdx.x % 32 / 4, at / 8 + i % 2) + i / 2 * 1024) = {
+      *reinterpret_cast<uint4*>(to + Tile::offset(lane / 4, at / 8 + i % 2) + i / 2 * 1024) = {
           widen(a), widen(a >> 16), widen(b), widen(b >> 16)};
     }
   }
@@ -159,22 +159,10 @@ class CacheCopier {
       : p(p), l(l), map(map), shared(shared), buffers(buffers), ring(ring) {}
 
   __device__ __forceinline__ void operator()() {
-#pragma unroll 1
-    for (unsigned n = 0; (job = shared.await_job(n)); ++n) {
-      const Request& r = job->segment.request;
-      int key = job->first_key;
-      uint2 ids = look_up(key + lane * l.box_keys);
-#pragma unroll 1
-      for (int left = job->steps; left > 0; --left, key += C::kKeys, ++step) {
-        if (!kValues && left == lesser(job->steps, kLeadSteps) && lane == 0) shared.job_wanted.arrive();
-        // A box that reaches outside the request's keys may bring NaN. Masks remove it from K but not from V.
-        const auto cuts_box = [&](int edge) { return unsigned(edge - key) < C::kKeys && (edge & (l.box_keys - 1)); };
-        const bool by_rows = l.box_keys == 0 || (kValues && (cuts_box(r.first_key) || cuts_box(r.length)));
-        const Place at = place(key + lane * l.box_keys, ids);
-        if (left > 1) ids = look_up(key + C::kKeys + lane * l.box_keys);
-        by_rows ? copy_by_rows(key) : copy_by_boxes(key, at);
-      }
-      shared.job_ring.release(n);
+    if (l.box_keys == 0) {
+      each_job([&](int key, int steps) { each_step(steps, [&] { copy_by_rows(key), key += C::kKeys; }); });
+    } else {
+      each_job([&](int key, int steps) { copy_by_boxes(key, steps); });
     }
   }
 
@@ -189,9 +177,28 @@ class CacheCopier {
   Handover<kStages>& ring;
   const int lane = threadIdx.x % 32;
   const Job* job;
-  unsigned step = 0;
+  unsigned step = 0, edges = 0;
 
   __device__ Tile& buffer() const { return buffers[step % kStages]; }
+
+  template <class Copy>
+  __device__ __forceinline__ void each_job(Copy copy) {
+#pragma unroll 1
+    for (unsigned n = 0; (job = shared.await_job(n)); ++n) {
+      copy(cuda::uniform(job->first_key), cuda::uniform(job->steps));
+      shared.job_ring.release(n);
+    }
+  }
+
+  template <class Copy>
+  __device__ __forceinline__ void each_step(int steps, Copy copy) {
+    const int lead = lesser(steps, kLeadSteps);
+#pragma unroll 1
+    for (int left = steps; left > 0; --left, ++step) {
+      if (!kValues && left == lead && cuda::elect()) shared.job_wanted.arrive();
+      copy();
+    }
+  }
 
   // The two words of a key's table entry, or -1 past the request's length.
   __device__ __forceinline__ uint2 look_up(int key) const {
@@ -203,19 +210,59 @@ class CacheCopier {
     return {ids.y ? ~0u : ids.x, uint32_t(job->segment.request.k_first + p.page_size.remainder(key))};
   }
 
-  // A page that does not exist gives zeros, and the math warps turn its request to NaN.
-  __device__ __forceinline__ void copy_by_boxes(int key, const Place& at) const {
-    const int row = lane * l.box_keys;
-    const int page = at.exists(p) && key + row + l.box_keys > job->segment.request.first_key ? int(at.page) : -1;
-    cuda::Barrier& full = ring.full[step % kStages];
-    const int head = job->tile.kv_head;
-    ring.await_empty(step);
-    if (lane == 0) cuda::arrive_expecting(full, Tile::kBytes);
-    __syncwarp();
-    if (row >= C::kKeys) return;
+  // Lane i finds box i. A page that does not exist gives zeros, and the verdict spoils its request.
+  __device__ __forceinline__ void copy_by_boxes(int key, int steps) {
+    const int first_key = cuda::uniform(job->segment.request.first_key), length = cuda::uniform(job->segment.request.length);
+    const int head = cuda::uniform(job->tile.kv_head);
+    uint2 ids = look_up(key + lane * l.box_keys);
+    each_step(steps, [&] {
+      const int own = key + lane * l.box_keys;
+      Place at = place(own, ids);
+      if (!at.exists(p) || own + l.box_keys <= first_key) at.page = ~0u;
+      ids = look_up(own + C::kKeys);
+      // A box that reaches outside the request's keys may bring NaN. Masks remove it from K but not from V.
+      const auto cuts_box = [&](int edge) { return unsigned(edge - key) < C::kKeys && (edge & (l.box_keys - 1)); };
+      const bool at_edge = kValues && (cuts_box(first_key) || cuts_box(length));
+      ring.await_empty(step);
+      start_boxes(at, head, at_edge ? shared.edge_landed : ring.full[step % kStages]);
+      if (at_edge) {
+        shared.edge_landed.wait(edges++ % 2);
+        clear_rows(0, first_key - key), clear_rows(length - key, C::kKeys);
+        cuda::publish_to_tensor_cores();
+        ring.fill(step);
+      }
+      key += C::kKeys;
+    });
+  }
+
+  __device__ __forceinline__ void start_boxes(const Place& own, int head, cuda::Barrier& barrier) const {
+    const auto start = [&]<int kBoxes>(int first) {
+      int2 boxes[kBoxes];
 #pragma unroll
-    for (int i = 0; i < Tile::kCount; ++i) {
-      cuda::copy_box_4d(buffer().address() + i * Tile::kPanelBytes + 128 * row, map, {64 * i, int(at.token), head, page}, full);
+      for (int i = 0; i < kBoxes; ++i) {
+        boxes[i] = {__shfl_sync(cuda::kAllLanes, int(own.token), first + i), __shfl_sync(cuda::kAllLanes, int(own.page), first + i)};
+      }
+      if (!cuda::elect()) return;
+      if (first == 0) cuda::arrive_expecting(barrier, Tile::kBytes);
+#pragma unroll
+      for (int i = 0; i < kBoxes * Tile::kCount; ++i) {
+        const int box = i / Tile::kCount, panel = i % Tile::kCount;
+        cuda::copy_box_4d(buffer().address() + panel * Tile::kPanelBytes + 128 * (first + box) * l.box_keys, map,
+                          {64 * panel, boxes[box].x, head, boxes[box].y}, barrier);
+      }
+    };
+    const bool in_fours = l.box_keys <= C::kKeys / 4;
+#pragma unroll 1
+    for (int box = 0; box * l.box_keys < C::kKeys; box += in_fours ? 4 : 1) {
+      in_fours ? start.template operator()<4>(box) : start.template operator()<1>(box);
+    }
+  }
+
+  __device__ __forceinline__ void clear_rows(int first, int end) const {
+#pragma unroll 1
+    for (int chunk = 8 * clamp(first, 0, C::kKeys) + lane; chunk < 8 * clamp(end, 0, C::kKeys); chunk += 32) {
+#pragma unroll
+      for (int i = 0; i < Tile::kCount; ++i) reinterpret_cast<uint4*>(buffer().bytes + i * Tile::kPanelBytes)[chunk] = {};
     }
   }
 

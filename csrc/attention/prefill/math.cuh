@@ -1,7 +1,8 @@
 // A math warpgroup: 64 rows of each job's tile.
 //
-// Each turn starts the scores of one step and the values of the step before, so its softmax runs while the
-// tensor cores work on both. The two warpgroups take turns, and the pipeline runs on from one job into the next.
+// In each turn on the tensor cores a warpgroup forms the scores of one step and the values of the step before.
+// Its softmax then runs during the other warpgroup's turn, and has to fit in it: every cycle beyond that is
+// lost. The pipeline runs on from one job into the next.
 #pragma once
 
 #include "attention/merge.cuh"
@@ -24,37 +25,34 @@ class Math {
   __device__ __forceinline__ void operator()() {
     if (!begin_job()) return;
     if (group == 1 && l.turns) cuda::arrive_at<256>(kTurn);
-    clear_sums();
     float shrink[2];
+    clear_sums();
+    shared.k_ring.await_full(0);
     start_scores(next_keys());
     cuda::await_products<0>();
-    weigh(shrink);
-    pack_weights();
+    cuda::pin(scores);
+    release_keys();
+    weigh_with_care(shrink);
 #pragma unroll 1
     for (;;) {
-      const bool ends = left == 0;
-      if (ends) {
+      if (__builtin_expect(left == 0, 0)) {
         finished = softmax;
         ++job;
         if (!begin_job()) break;
-      }
-      const Operand keys = next_keys(), values = next_values();
-      if (l.turns) cuda::sync_warps<256>(kTurn + group);
-      start_scores(keys);
-      start_values(values);
-      if (l.turns) cuda::arrive_at<256>(kTurn + 1 - group);
-      cuda::await_products<1>();
-      const bool jumps = weigh(shrink);
-      cuda::await_products<0>();
-      cuda::pin(sums);
-      shared.v_ring.release(step - 2);
-      pack_weights();
-      if (ends) {
+        take_turn();
+        weigh_with_care(shrink);
         finish_job();
-      } else if (jumps) {
-        TileSoftmax::rescale(sums, shrink);
+        continue;
       }
+      take_turn();
+      const bool plain = plain_keys.contains(key);
+      if (__builtin_expect(plain, 1) && softmax.try_to_weigh<C::kType>(scores, factor, [&](int i, uint4 x) { weights[i] = x; })) {
+        key += C::kKeys;
+        continue;
+      }
+      if (weigh_with_care(shrink)) TileSoftmax::rescale(sums, shrink);
     }
+    shared.v_ring.await_full(step - 1);
     start_values(next_values());
     cuda::await_products<0>();
     cuda::pin(sums);
@@ -72,6 +70,7 @@ class Math {
   int key, left;
   float factor;
   KeyRange visible[2];
+  KeyRange plain_keys;  // A step that starts in here needs no mask and no soft cap in any row of the warp.
   TileSoftmax softmax, finished;
   uint4 q[C::kHoldsQueries ? C::kKeyDim / 16 : 1], weights[C::kKeys / 16];
   float scores[C::kKeys / 2], sums[C::kValueDim / 2];
@@ -82,11 +81,14 @@ class Math {
     const Job* next = shared.await_job(job);
     if (!next) return false;
     factor = score_factor(p, p.k_scale[next->tile.kv_head]);
-    key = next->first_key, left = next->steps;
+    key = cuda::uniform(next->first_key), left = cuda::uniform(next->steps);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       visible[h] = visible_keys(p, next->segment.request, QueryRow::of(p, next->segment, next->tile, row(h)).token);
     }
+    const int first = __reduce_max_sync(cuda::kAllLanes, visible[1].first);
+    const int last = __reduce_min_sync(cuda::kAllLanes, visible[0].first + visible[0].count) - C::kKeys;
+    plain_keys = {first, p.softcap == 0 && cuda::uniform(factor > 0) ? greater(last + 1 - first, 0) : 0};
     softmax = {};
     shared.q_ring.await_full(job);
     if constexpr (C::kHoldsQueries) {
@@ -96,7 +98,6 @@ class Math {
       }
       shared.q_ring.release(job);
     }
-    shared.k_ring.await_full(step);
     return true;
   }
 
@@ -120,32 +121,42 @@ class Math {
   }
 
   __device__ __forceinline__ void start_values(const Operand& values) {
-    shared.v_ring.await_full(step - 1);
     cuda::begin_products();
 #pragma unroll
     for (int i = 0; i < C::kKeys / 16; ++i) cuda::wgmma<C::kType, true>(sums, weights[i], values + 16 * 128 * i, true);
     cuda::commit_products();
   }
 
-  __device__ __forceinline__ bool weigh(float (&shrink)[2]) {
-    cuda::pin(scores);
+  __device__ __forceinline__ void take_turn() {
+    const Operand keys = next_keys(), values = next_values();
+    shared.k_ring.await_full(step);
+    if (l.turns) cuda::sync_warps<256>(kTurn + group);
+    start_scores(keys);
+    shared.v_ring.await_full(step - 1);
+    start_values(values);
+    if (l.turns) cuda::arrive_at<256>(kTurn + 1 - group);
+    cuda::await_products<1>();
+    release_keys();
+    cuda::await_products<0>();
+    shared.v_ring.release(step - 2);
+    cuda::pin(scores), cuda::pin(sums);
+  }
+
+  __device__ __forceinline__ void release_keys() {
     shared.k_ring.release(step++);
     if (--left == 0 && !C::kHoldsQueries) shared.q_ring.release(job);
+  }
+
+  __device__ __forceinline__ bool weigh_with_care(float (&shrink)[2]) {
     const float rest = TileSoftmax::prescale(p, factor, scores);
     // The second row is the later one.
     const bool whole = visible[1].first <= key && key + C::kKeys <= visible[0].first + visible[0].count;
     if (__any_sync(cuda::kAllLanes, !whole)) TileSoftmax::mask(scores, visible, key);
     key += C::kKeys;
     const bool jumps = softmax.weigh(scores, rest, shrink);
-    // No weight is negative. Asking keeps ptxas from moving the exponentials below the wait for the values'
-    // product, which they are meant to overlap.
-    if (left > 0 && !(softmax.weight[0] + softmax.weight[1] < 0)) shared.k_ring.await_full(step);
-    return jumps;
-  }
-
-  __device__ __forceinline__ void pack_weights() {
 #pragma unroll
     for (int i = 0; i < C::kKeys / 16; ++i) weights[i] = TileSoftmax::operand<C::kType>(scores, i);
+    return jumps;
   }
 
   __device__ __forceinline__ void finish_job() {
@@ -153,7 +164,7 @@ class Math {
     shared.verdict_ring.await_full(job - 1);
 #pragma unroll
     for (float& weight : finished.weight) weight = done.poisoned ? NAN : cuda::lanes_sum(weight, 1, 4);
-    done.parts == 1 ? write(done) : share(done);
+    cuda::uniform(done.parts) == 1 ? write(done) : share(done);
     shared.job_ring.release(job - 1);
     clear_sums();
   }

@@ -42,7 +42,7 @@ struct Handover {
  private:
   static __device__ void arrive(cuda::Barrier& barrier) {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) barrier.arrive();
+    if (cuda::elect()) barrier.arrive();
   }
 };
 
@@ -50,9 +50,8 @@ template <DType kDataType, int kPaddedKeyDim, int kPaddedValueDim>
 struct Config {
   static constexpr DType kType = kDataType;
   static constexpr int kKeyDim = kPaddedKeyDim, kValueDim = kPaddedValueDim;
-  static constexpr int kKeys = step_keys(kValueDim), kKeyStages = kKeyDim == 64 ? 4 : 2;
-  // V is released last and wanted soonest, so it gets any room that is left.
-  static constexpr int kValueStages = kKeyDim == 128 ? 3 : kKeyStages;
+  static constexpr int kKeys = step_keys(kValueDim), kValueStages = kKeyDim == 64 ? 4 : 2;
+  static constexpr int kKeyStages = kKeyDim == 128 ? 3 : kValueStages;
   // Where the registers allow it, q goes there. That frees its buffer for the next job's at once.
   static constexpr bool kHoldsQueries = kKeyDim <= 128;
   using Queries = Panels<kRows, kKeyDim>;
@@ -71,19 +70,19 @@ struct Shared {
   Handover<1> q_ring;
   Handover<C::kKeyStages> k_ring;
   Handover<C::kValueStages> v_ring;
-  cuda::Barrier job_wanted;
+  cuda::Barrier job_wanted, edge_landed;
 
   __device__ void init() {
     job_ring.init(kMathWarps + kFeedingWarps - 1);
     q_ring.init(kMathWarps), k_ring.init(kMathWarps), v_ring.init(kMathWarps);
-    verdict_ring.init(1), job_wanted.init(1);
+    verdict_ring.init(1), job_wanted.init(1), edge_landed.init(1);
     cuda::publish_to_tensor_cores();
   }
 
   // Null at the end of the queue.
   __device__ const Job* await_job(unsigned n) {
     job_ring.await_full(n);
-    return jobs[n % kJobSlots].segment.index < 0 ? nullptr : &jobs[n % kJobSlots];
+    return cuda::uniform(jobs[n % kJobSlots].segment.index) < 0 ? nullptr : &jobs[n % kJobSlots];
   }
 };
 
