@@ -23,6 +23,12 @@ __device__ __forceinline__ uint2 table_entry(const Params& p, const char* table,
   return {cuda::load_relaxed(words), p.table.wide ? cuda::load_relaxed(words + 1) : 0};
 }
 
+// The same for the page of a key, or -1 past the request's length.
+__device__ __forceinline__ uint2 look_up(const Params& p, const Segment& s, int key) {
+  if (key >= s.request.length) return {~0u, 0};
+  return p.ragged() ? uint2{} : table_entry(p, table_row(p, s.index).data, p.page_size.quotient(key));
+}
+
 // Up to 32 consecutive entries of a request's table, one to a lane. They stay in two words, as loaded, so
 // that nothing waits for them early.
 struct PageIds {
@@ -33,6 +39,10 @@ struct PageIds {
 // Where a key is. The page may be one that the cache does not have.
 struct Place {
   uint32_t page, token;
+
+  static __device__ __forceinline__ Place of(const Params& p, const Segment& s, int key, uint2 id) {
+    return {id.y ? ~0u : id.x, uint32_t(s.request.k_first + p.page_size.remainder(key))};
+  }
 
   __device__ bool exists(const Params& p) const { return page < uint32_t(p.pages); }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/softmax.cuh"
+#include "cuda/mma.cuh"
 #include "cuda/sync.cuh"
 
 namespace fi::attention {
@@ -56,21 +57,34 @@ struct TileSoftmax {
   }
 
   // Weighs without looking for the maximum, which is right unless a weight comes out too large. Then it
-  // returns false, and has changed nothing but what it gave to `take(slice, operand)`.
-  template <DType kType, int kCount, class Take>
-  __device__ __forceinline__ bool try_to_weigh(const float (&s)[kCount], float factor, Take take) {
-    float sums[4] = {};
-#pragma unroll
-    for (int slice = 0; slice < kCount / 8; ++slice) {
-      float w[8];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) sums[i % 4] += w[i] = cuda::exp2_fast(fmaf(s[8 * slice + i], factor, -reference[i / 2 % 2]));
-      take(slice, operand<kType>(w, 0));
-    }
+  // returns false, and has changed nothing but `weights`.
+  template <DType kType, int kVariant, int kCount>
+  __device__ __forceinline__ bool try_to_weigh(const float (&s)[kCount], float factor, uint4 (&weights)[kCount / 8]) {
+    // An exponential is used two beats after it starts. Left to itself the assembler waits for each at once.
+    constexpr int kBeat = kVariant & 8 ? 8 : 4, kLag = 8;
     constexpr float kLargest = 0x1p14f;  // Safely within fp16.
-    const float first = sums[0] + sums[1], second = sums[2] + sums[3];
-    if (__builtin_expect(__any_sync(cuda::kAllLanes, first + second > kLargest), 0)) return false;
-    weight[0] += first, weight[1] += second;
+    float w[kCount], sums[4] = {-0.f, -0.f, -0.f, -0.f};
+    uint32_t pairs[4], largest = 0;
+    const uint32_t quarters = cuda::pack(kType, 0.25f, 0.25f);
+#pragma unroll
+    for (int at = -kBeat; at < kCount + kLag; at += kBeat) {
+#pragma unroll
+      for (int j = at; j < at + kBeat; ++j) {
+        if (j >= 0 && j < kCount) w[j] = cuda::exp2_fast(w[j]);
+        if (const int i = j + kBeat; i < kCount) w[i] = fmaf(s[i], factor, -reference[i / 2 % 2]);
+        if (const int i = j - kLag; i >= 0) {
+          if (!(kVariant & 5)) sums[i & 2] += w[i];
+          if (i % 2) pairs[i / 2 % 4] = cuda::pack(kType, w[i - 1], w[i]);
+          if (kVariant & 4 && i % 4 == 3) largest = __vimax3_u16x2(largest, pairs[i / 2 % 4 - 1], pairs[i / 2 % 4]);
+          if (i % 8 == 7) weights[i / 8] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+          if (kVariant & 1 && i % 8 == 7) cuda::mma<kType>(sums, weights[i / 8], {quarters, quarters});
+        }
+      }
+      if (at >= 0 && at < kCount - kBeat) cuda::keep_order();
+    }
+    const bool too_large = kVariant & 4 ? max(largest >> 16, largest & 0xffff) > cuda::pack(kType, kLargest, 0) : sums[0] + sums[2] > kLargest;
+    if (__builtin_expect(__any_sync(cuda::kAllLanes, too_large), 0)) return false;
+    weight[0] += sums[0], weight[1] += sums[2];
     return true;
   }
 

@@ -21,13 +21,8 @@ __device__ __forceinline__ void release_next_kernel() {
 #endif
 }
 
-// Each launch's parameters start outside the constant cache. This takes all of the misses at once.
-template <class T>
-__device__ __forceinline__ void warm_parameters(const T& parameters) {
-  constexpr int kLine = 64;
-  const int at = min(threadIdx.x / 32 * kLine, unsigned(sizeof(T) - 4));
-  if (reinterpret_cast<const uint32_t*>(&parameters)[at / 4] == 0x9e3779b9) __nanosleep(0);
-}
+// The assembler moves no instruction across this. It raises an event that only a profiler would count.
+__device__ __forceinline__ void keep_order() { asm volatile("pmevent 0;"); }
 
 // Tells the compiler that the whole warp has this value, so that branches on it need no reconvergence.
 __device__ __forceinline__ int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }

@@ -59,8 +59,8 @@ __device__ __forceinline__ void set_registers() {
 #define FI_NAMES_32 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define FI_NAMES_40 FI_NAMES_32 ", " \
-  "%32, %33, %34, %35, %36, %37, %38, %39"
+#define FI_NAMES_36 FI_NAMES_32 ", %32, %33, %34, %35"
+#define FI_NAMES_40 FI_NAMES_36 ", %36, %37, %38, %39"
 #define FI_NAMES_64 FI_NAMES_40 ", " \
   "%40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, " \
   "%56, %57, %58, %59, %60, %61, %62, %63"
@@ -72,6 +72,7 @@ __device__ __forceinline__ void set_registers() {
 #define FI_SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define FI_SUMS_8(i) FI_SUMS_4(i), FI_SUMS_4(i + 4)
 #define FI_SUMS_32(i) FI_SUMS_8(i), FI_SUMS_8(i + 8), FI_SUMS_8(i + 16), FI_SUMS_8(i + 24)
+#define FI_SUMS_36(i) FI_SUMS_32(i), FI_SUMS_4(i + 32)
 #define FI_SUMS_40(i) FI_SUMS_32(i), FI_SUMS_8(i + 32)
 #define FI_SUMS_64(i) FI_SUMS_32(i), FI_SUMS_32(i + 32)
 #define FI_SUMS_128(i) FI_SUMS_64(i), FI_SUMS_64(i + 64)
@@ -102,8 +103,9 @@ __device__ __forceinline__ void set_registers() {
 // The rows of `b` are the columns of d, unless it is transposed.
 template <DType kType, bool kTransposed, int kCount, class A>
 __device__ __forceinline__ void wgmma(float (&d)[kCount], const A& a, const Operand& b, bool accumulates) {
-  static_assert(kCount == 32 || kCount == 40 || kCount == 64 || kCount == 128);
+  static_assert(kCount == 32 || kCount == 36 || kCount == 40 || kCount == 64 || kCount == 128);
   FI_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
+  FI_WGMMA(72, 36, 36, 37, 38, 39, 40, 41, 42)
   FI_WGMMA(80, 40, 40, 41, 42, 43, 44, 45, 46)
   FI_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70)
   FI_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)

@@ -22,7 +22,6 @@ constexpr int step_keys(int value_dim) { return value_dim <= 128 ? 128 : 64; }
 struct Launch {
   Grid grid;
   int box_keys;  // Per TMA copy: as many as always lie in one page. 0 if warps must copy row by row.
-  int turns;     // TUNE
 };
 
 // Otherwise the call goes to the decode kernel, which is better for few rows and takes any alignment.

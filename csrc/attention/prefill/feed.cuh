@@ -1,4 +1,4 @@
-// The four warps that feed the math: one takes jobs from the queue, and one each copies q, K and V.
+// The three warps that feed the math: one each copies q, K and V.
 #pragma once
 
 #include "attention/pages.cuh"
@@ -6,56 +6,6 @@
 #include "attention/softmax.cuh"
 
 namespace fi::attention::prefill {
-
-// The block's first job is the one with its own number. Each job taken draws one ticket, so the counter
-// wraps back to zero with the last. Jobs only go up, so the warp moves through the batch 32 requests at a time.
-template <class C>
-__device__ __forceinline__ void take_jobs(const Params& p, const Launch& l, Shared<C>& shared) {
-  const Tiling& t = l.grid.tiling;
-  const int lane = threadIdx.x % 32;
-  const auto request_at = [&](int index) { return index < p.requests() ? read_request(p, index) : Request{}; };
-  const auto warp_total = [](int64_t x) { return __shfl_sync(cuda::kAllLanes, cuda::lanes_scan(x), 31); };
-  Request request;
-  int64_t steps = 0;
-#pragma unroll 1
-  for (int index = (p.requests() - 1) / 32 * 32 + lane; index >= 0; index -= 32) {
-    steps += Jobs::most_steps(p, t, request = request_at(index));
-  }
-  const int part_steps = Jobs::part_steps(warp_total(steps), gridDim.x);
-  int total = 0, window = 0, jobs_before = 0, mailboxes_before = 0, number = blockIdx.x;
-
-#pragma unroll 1
-  for (unsigned n = 0;; ++n) {
-    shared.job_ring.await_empty(n);
-    Job& slot = shared.jobs[n % kJobSlots];
-    bool found = false;
-#pragma unroll 1
-    while (window < p.requests()) {
-      const Jobs jobs = Jobs::of(p, t, request, part_steps);
-      const int end = jobs_before + cuda::lanes_scan(jobs.count(p)), first = end - jobs.count(p);
-      const int mailboxes_end = mailboxes_before + cuda::lanes_scan(jobs.mailboxes(p));
-      const bool mine = first <= number && number < end;
-      if (mine) slot = jobs.job(p, t, request, window + lane, number - first, mailboxes_end - jobs.mailboxes(p), greater(l.box_keys, 1));
-      if ((found = __any_sync(cuda::kAllLanes, mine))) break;
-      jobs_before = __shfl_sync(cuda::kAllLanes, end, 31);
-      mailboxes_before = __shfl_sync(cuda::kAllLanes, mailboxes_end, 31);
-      request = request_at((window += 32) + lane);
-    }
-    if (!found && lane == 0) slot.segment.index = -1;
-    shared.job_ring.fill(n);
-    if (!found) return;
-
-    if (n == 0) {
-#pragma unroll 1
-      for (int index = lane; index < p.requests(); index += 32) total += Jobs::of(p, t, read_request(p, index), part_steps).count(p);
-      total = __reduce_add_sync(cuda::kAllLanes, total);
-    }
-    // The later a job is claimed, the better the queue knows who is free.
-    shared.job_wanted.wait(n % 2);
-    if (lane == 0) number = gridDim.x + atomicInc(l.grid.counters.started(), total - 1);
-    number = __shfl_sync(cuda::kAllLanes, number, 0);
-  }
-}
 
 // Copies 32 rows of 16-bit elements, of which lane i knows the i-th. A null row, and the bytes from `bytes`
 // on, become zeros.
@@ -200,15 +150,8 @@ class CacheCopier {
     }
   }
 
-  // The two words of a key's table entry, or -1 past the request's length.
-  __device__ __forceinline__ uint2 look_up(int key) const {
-    if (key >= job->segment.request.length) return {~0u, 0};
-    return p.ragged() ? uint2{} : table_entry(p, table_row(p, job->segment.index).data, p.page_size.quotient(key));
-  }
-
-  __device__ __forceinline__ Place place(int key, uint2 ids) const {
-    return {ids.y ? ~0u : ids.x, uint32_t(job->segment.request.k_first + p.page_size.remainder(key))};
-  }
+  __device__ __forceinline__ uint2 look_up(int key) const { return attention::look_up(p, job->segment, key); }
+  __device__ __forceinline__ Place place(int key, uint2 ids) const { return Place::of(p, job->segment, key, ids); }
 
   // Lane i finds box i. A page that does not exist gives zeros, and the verdict spoils its request.
   __device__ __forceinline__ void copy_by_boxes(int key, int steps) {

@@ -3,6 +3,7 @@
 
 #include "attention/prefill/feed.cuh"
 #include "attention/prefill/math.cuh"
+#include "attention/prefill/queue.cuh"
 
 namespace fi::attention::prefill {
 
@@ -14,18 +15,26 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warp = cuda::warp_index();
   if (threadIdx.x == 0) shared.init();
   if (threadIdx.x == 32 && l.box_keys) cuda::prefetch_map(maps.k), cuda::prefetch_map(maps.v);
+  if constexpr (C::kSumsWeights) {
+    const uint32_t pair = cuda::pack(C::kType, 0.25f, 0.25f);
+    if (const int row = threadIdx.x - 128; row >= 0 && row < C::kKeys) *reinterpret_cast<uint4*>(shared.quarters[0].bytes + C::Values::offset(row, 0)) = {pair, pair, pair, pair};
+    cuda::publish_to_tensor_cores();
+  }
   __syncthreads();
-  cuda::wait_for_inputs();
-  cuda::release_next_kernel();
 
   if (warp < kFeedingWarps) {
     cuda::set_registers<168, 40>();
-    if (warp == 0) take_jobs(p, l, shared);
+    if (warp == 0) return take_jobs(p, l, shared);
+    cuda::wait_for_inputs();
+    cuda::release_next_kernel();
     if (warp == 1) copy_queries(p, shared);
     if (warp == 2) CacheCopier<C, false>(p, l, maps.k, shared, shared.k, shared.k_ring)();
     if (warp == 3) CacheCopier<C, true>(p, l, maps.v, shared, shared.v, shared.v_ring)();
   } else {
     cuda::set_registers<168, 232>();
+    prefetch_guess(p, shared, threadIdx.x - 32 * kFeedingWarps);
+    __syncwarp();
+    cuda::wait_for_inputs();
     Math<C>(p, l, shared, warp - kFeedingWarps)();
   }
 }
@@ -48,6 +57,11 @@ void launch_config(const Params& p, const Launch& l, Gpu gpu) {
 template <DType kType>
 void launch(const Params& p, const Launch& l, Gpu gpu) {
   const int dim = HeadSizes::of(p).key;
+#define V(k, v, n) if (dim == k && cuda::knob(23, 0) == n) return launch_config<Config<kType, k, v, n>>(p, l, gpu);
+  if constexpr (kType == DType::bf16) {
+    V(64, 64, 1) V(64, 64, 2) V(64, 64, 4) V(64, 64, 6) V(64, 64, 12)
+ V(128,128,1) V(128,128,2) V(128,128,8) V(192,128,1) V(192,128,8)
+  }
   if (dim == 64) return launch_config<Config<kType, 64, 64>>(p, l, gpu);
   if (dim == 128) return launch_config<Config<kType, 128, 128>>(p, l, gpu);
   if (dim == 192) return launch_config<Config<kType, 192, 128>>(p, l, gpu);

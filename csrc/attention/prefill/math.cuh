@@ -18,17 +18,20 @@ class Math {
   using Operand = cuda::Operand;
   // Named barriers. There is a turn for each warpgroup.
   static constexpr int kTurn = 1, kBoth = 3;
+  static constexpr bool kTurns = !(C::kVariant & 2);
 
  public:
   __device__ __forceinline__ Math(const Params& p, const Launch& l, Shared<C>& shared, int warp) : p(p), l(l), shared(shared), warp(warp) {}
 
   __device__ __forceinline__ void operator()() {
     if (!begin_job()) return;
-    if (group == 1 && l.turns) cuda::arrive_at<256>(kTurn);
+    if (group == 1 && kTurns) cuda::arrive_at<256>(kTurn);
     float shrink[2];
     clear_sums();
     shared.k_ring.await_full(0);
-    start_scores(next_keys());
+    find_operands(0);
+    start_scores(keys);
+    find_operands(1);
     cuda::await_products<0>();
     cuda::pin(scores);
     release_keys();
@@ -44,19 +47,13 @@ class Math {
         finish_job();
         continue;
       }
-      take_turn();
-      const bool plain = plain_keys.contains(key);
-      if (__builtin_expect(plain, 1) && softmax.try_to_weigh<C::kType>(scores, factor, [&](int i, uint4 x) { weights[i] = x; })) {
-        key += C::kKeys;
-        continue;
-      }
-      if (weigh_with_care(shrink)) TileSoftmax::rescale(sums, shrink);
+      if (!take_plain_steps() && weigh_with_care(shrink)) TileSoftmax::rescale(sums, shrink);
     }
     shared.v_ring.await_full(step - 1);
-    start_values(next_values());
+    start_values(values);
     cuda::await_products<0>();
     cuda::pin(sums);
-    if (group == 0 && l.turns) cuda::sync_warps<256>(kTurn);  // The turn that nobody took.
+    if (group == 0 && kTurns) cuda::sync_warps<256>(kTurn);  // The turn that nobody took.
     finish_job();
   }
 
@@ -69,11 +66,12 @@ class Math {
   unsigned job = 0, step = 0;  // `step` counts the scores that have been weighed.
   int key, left;
   float factor;
+  Operand keys, values;  // Of the next turn.
   KeyRange visible[2];
   KeyRange plain_keys;  // A step that starts in here needs no mask and no soft cap in any row of the warp.
   TileSoftmax softmax, finished;
   uint4 q[C::kHoldsQueries ? C::kKeyDim / 16 : 1], weights[C::kKeys / 16];
-  float scores[C::kKeys / 2], sums[C::kValueDim / 2];
+  float scores[C::kKeys / 2], sums[C::kValueDim / 2 + 4 * C::kSumsWeights];
 
   __device__ int row(int h) const { return 16 * warp + 8 * h + lane / 4; }
 
@@ -101,9 +99,10 @@ class Math {
     return true;
   }
 
-  __device__ Operand next_keys() const { return Operand::at(shared.k[step % C::kKeyStages].address(), 1024); }
-  __device__ Operand next_values() const {
-    return Operand::at(shared.v[(step - 1) % C::kValueStages].address(), 1024, C::Values::kPanelBytes);
+  __device__ __forceinline__ void find_operands(unsigned turn) {
+    keys = Operand::at(shared.k[turn % C::kKeyStages].address(), 1024);
+    const uint32_t stage = shared.v[(turn - 1) % C::kValueStages].address();
+    values = Operand::at(stage, 1024, C::kSumsWeights ? shared.quarters[0].address() - stage : C::Values::kPanelBytes);
   }
 
   __device__ __forceinline__ void start_scores(const Operand& keys) {
@@ -128,18 +127,30 @@ class Math {
   }
 
   __device__ __forceinline__ void take_turn() {
-    const Operand keys = next_keys(), values = next_values();
     shared.k_ring.await_full(step);
-    if (l.turns) cuda::sync_warps<256>(kTurn + group);
+    if (kTurns) cuda::sync_warps<256>(kTurn + group);
     start_scores(keys);
     shared.v_ring.await_full(step - 1);
     start_values(values);
-    if (l.turns) cuda::arrive_at<256>(kTurn + 1 - group);
+    if (kTurns) cuda::arrive_at<256>(kTurn + 1 - group);
+    find_operands(step + 1);
     cuda::await_products<1>();
     release_keys();
     cuda::await_products<0>();
     shared.v_ring.release(step - 2);
     cuda::pin(scores), cuda::pin(sums);
+  }
+
+  // Runs to the end of the job, or returns false with scores that need care.
+  __device__ __forceinline__ bool take_plain_steps() {
+#pragma unroll 1
+    do {
+      take_turn();
+      if (__builtin_expect(!plain_keys.contains(key), 0)) return false;
+      if (!softmax.try_to_weigh<C::kType, C::kVariant>(scores, factor, weights)) return false;
+      key += C::kKeys;
+    } while (left > 0);
+    return true;
   }
 
   __device__ __forceinline__ void release_keys() {
@@ -163,7 +174,10 @@ class Math {
     const Job& done = shared.jobs[(job - 1) % kJobSlots];
     shared.verdict_ring.await_full(job - 1);
 #pragma unroll
-    for (float& weight : finished.weight) weight = done.poisoned ? NAN : cuda::lanes_sum(weight, 1, 4);
+    for (int h = 0; h < 2; ++h) {
+      if constexpr (C::kSumsWeights) finished.weight[h] = sums[C::kValueDim / 2 + 2 * h];
+      finished.weight[h] = done.poisoned ? NAN : cuda::lanes_sum(finished.weight[h], 1, 4);
+    }
     cuda::uniform(done.parts) == 1 ? write(done) : share(done);
     shared.job_ring.release(job - 1);
     clear_sums();
@@ -171,7 +185,7 @@ class Math {
 
   __device__ __forceinline__ void clear_sums() {
 #pragma unroll
-    for (int i = 0; i < C::kValueDim / 2; ++i) sums[i] = 0;
+    for (float& sum : sums) sum = 0;
   }
 
   // Rows pass through shared memory, 64 columns at a time, to leave in whole lines.

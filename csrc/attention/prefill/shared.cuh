@@ -9,6 +9,7 @@ namespace fi::attention::prefill {
 
 constexpr int kMathWarps = 8, kFeedingWarps = 4, kThreads = 32 * (kMathWarps + kFeedingWarps), kJobSlots = 4;
 
+
 // A tile is cut into panels of 64 columns, whose rows are 128 swizzled bytes.
 template <int kTileRows, int kColumns>
 struct Panels {
@@ -46,14 +47,16 @@ struct Handover {
   }
 };
 
-template <DType kDataType, int kPaddedKeyDim, int kPaddedValueDim>
+template <DType kDataType, int kPaddedKeyDim, int kPaddedValueDim, int kV = 0>
 struct Config {
+  static constexpr int kVariant = kV;
   static constexpr DType kType = kDataType;
   static constexpr int kKeyDim = kPaddedKeyDim, kValueDim = kPaddedValueDim;
   static constexpr int kKeys = step_keys(kValueDim), kValueStages = kKeyDim == 64 ? 4 : 2;
   static constexpr int kKeyStages = kKeyDim == 128 ? 3 : kValueStages;
   // Where the registers allow it, q goes there. That frees its buffer for the next job's at once.
   static constexpr bool kHoldsQueries = kKeyDim <= 128;
+  static constexpr bool kSumsWeights = kV & 4;
   using Queries = Panels<kRows, kKeyDim>;
   using Keys = Panels<kKeys, kKeyDim>;
   using Values = Panels<kKeys, kValueDim>;
@@ -64,18 +67,19 @@ struct Shared {
   typename C::Queries q;
   typename C::Keys k[C::kKeyStages];
   typename C::Values v[C::kValueStages];
+  Panels<C::kSumsWeights ? C::kKeys : 8, 64> quarters[1];
   Panels<16, 64> out[kMathWarps];
-  Job jobs[kJobSlots];
+  Job jobs[kJobSlots], guess;
   Handover<kJobSlots> job_ring, verdict_ring;  // The second is never waited on to be empty.
   Handover<1> q_ring;
   Handover<C::kKeyStages> k_ring;
   Handover<C::kValueStages> v_ring;
-  cuda::Barrier job_wanted, edge_landed;
+  cuda::Barrier guessed, job_wanted, edge_landed;
 
   __device__ void init() {
     job_ring.init(kMathWarps + kFeedingWarps - 1);
     q_ring.init(kMathWarps), k_ring.init(kMathWarps), v_ring.init(kMathWarps);
-    verdict_ring.init(1), job_wanted.init(1), edge_landed.init(1);
+    verdict_ring.init(1), guessed.init(1), job_wanted.init(1), edge_landed.init(1);
     cuda::publish_to_tensor_cores();
   }
 
