@@ -4,11 +4,14 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
+
+import torch_fi_ops as fi
 
 WORKLOADS = Path(__file__).with_name("workloads.json")
 CPU_WORKLOADS = Path(__file__).with_name("workloads_cpu.json")
@@ -66,7 +69,7 @@ class Case(ABC):
         """The GPU peers by name. A builder raises if its peer cannot be loaded."""
 
     def yardsticks(self) -> dict[str, Builder]:
-        """Timed and shown like the GPU peers, but never the best one: they compute something else."""
+        """Timed and shown like the GPU peers, but never the best one: they are ours, or compute something else."""
         return {}
 
     @abstractmethod
@@ -81,6 +84,15 @@ class Case(ABC):
     def randn(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
         drawn = dtype if dtype.itemsize > 1 else torch.bfloat16
         return torch.randn(shape, dtype=drawn, device=self.device).to(dtype)
+
+
+def tuned(ours: Builder) -> Contestant:
+    """Our attention op with the tactic that `autotune` picks."""
+    contestant = ours()
+    first = contestant.launches[0]
+    assert isinstance(first, partial)
+    tactic = fi.autotune(first.func, *first.args, **first.keywords, progress=False)
+    return Contestant([partial(launch, tactic=tactic) for launch in contestant.launches], contestant.check)
 
 
 def h100_limit_us(bytes_moved: int, flops: int = 0, bytes_per_us: float = READ_BYTES_PER_US) -> float:

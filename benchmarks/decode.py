@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import torch_fi_ops as fi
-from benchmarks.case import Builder, Case, Contestant, Spec, check_rows, h100_limit_us
+from benchmarks.case import Builder, Case, Contestant, Spec, check_rows, h100_limit_us, tuned
 from benchmarks.peers import decode as peers
 from torch_fi_ops import reference
 
@@ -96,6 +96,9 @@ class Decode(Case):
             "xqa": partial(peers.xqa, self),
             "flashinfer": partial(peers.flashinfer_fa2, self),
         }
+
+    def yardsticks(self) -> dict[str, Builder]:
+        return {"tuned": partial(tuned, self.ours)}
 
     def reset(self) -> None:
         self.sets[0].out.fill_(math.nan)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import torch_fi_ops as fi
-from benchmarks.case import Builder, Case, Contestant, Spec, check_rows, h100_limit_us, offsets
+from benchmarks.case import Builder, Case, Contestant, Spec, check_rows, h100_limit_us, offsets, tuned
 from benchmarks.decode import TOLERANCE, Inputs, shuffled_pages
 from benchmarks.peers import prefill as peers
 from torch_fi_ops import reference
@@ -64,6 +64,9 @@ class Prefill(Case):
             "fa3_whole": partial(peers.fa3, self, num_splits=1),
             "cudnn": partial(peers.cudnn, self),
         }
+
+    def yardsticks(self) -> dict[str, Builder]:
+        return {"tuned": partial(tuned, self.ours)}
 
     def reset(self) -> None:
         self.sets[0].out.fill_(math.nan)

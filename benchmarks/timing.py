@@ -4,11 +4,12 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from benchmarks.case import Launch
+from torch_fi_ops.tuning.clock import capture
 
 MIN_LAUNCHES = 20
 REPLAYS = 9
@@ -30,7 +31,8 @@ def graph_time(launches: Sequence[Launch], *, isolated: bool = False) -> float:
     if isolated:
         spacer = _spacer()
         steps = [step for launch in steps for step in (launch, spacer)]
-    graph = _capture(steps)
+    torch.cuda.synchronize()
+    graph = capture(steps)
     graph.replay()
     torch.cuda.synchronize()
     return statistics.median(_replay_us(graph) for _ in range(REPLAYS)) / count
@@ -66,20 +68,6 @@ def cpu_time(launches: Sequence[Launch]) -> float:
 
 def _spacer() -> Launch:
     return torch.ones(1, device="cuda").neg_
-
-
-def _capture(steps: Iterable[Launch]) -> torch.cuda.CUDAGraph:
-    # `torch.cuda.graph` would also empty the allocator's cache, which takes longer than most measurements.
-    graph = torch.cuda.CUDAGraph()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin()
-        try:
-            for step in steps:
-                step()
-        finally:
-            graph.capture_end()
-    return graph
 
 
 def _replay_us(graph: torch.cuda.CUDAGraph) -> float:

@@ -5,14 +5,18 @@ from .cache import append_cache, append_kv, rope_append_kv
 from .merge import merge_states
 from .norm import add_rmsnorm, add_rmsnorm_quant, gemma_add_rmsnorm, gemma_rmsnorm, rmsnorm, rmsnorm_quant
 from .topk import topk, topk_sigmoid, topk_softmax
+from .tuning import autotune
+from .version import __version__
 from .workspace import Workspace
 
 __all__ = [
     "Workspace",
+    "__version__",
     "add_rmsnorm",
     "add_rmsnorm_quant",
     "append_cache",
     "append_kv",
+    "autotune",
     "gemma_add_rmsnorm",
     "gemma_rmsnorm",
     "merge_states",

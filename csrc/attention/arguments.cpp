@@ -162,6 +162,10 @@ void Arguments::options(const Options& options) {
   p_.k_scale = call_.scales(call_.input("k_scale", options.k_scale), p_.kv_heads);
   p_.v_scale = call_.scales(call_.input("v_scale", options.v_scale), p_.kv_heads);
   p_.kv_starts = call_.indices(call_.input("kv_starts", options.kv_starts), p_.batch);
+  if (options.tactic < 0 || options.tactic >= Tactic::kCount) {
+    call_.fail("tactic is ", options.tactic, ", but must be from 0 to ", Tactic::kCount - 1);
+  }
+  p_.tactic = Tactic::of(options.tactic);
 }
 
 Tensor Arguments::run(const Results& results) {

@@ -20,4 +20,10 @@ struct Grid {
 
 inline int most_blocks(int device) { return lesser(cuda::limits(device).multiprocessors, kMaxBlocks); }
 
+// A merge of more parts than `most_sharers` costs more than the other teams bring.
+inline Divisor choose_teams(const Params& p, int64_t units, int most_teams, int most_sharers) {
+  const int chosen = lesser<int64_t>(choose_blocks(units, most_teams), most_sharers * units);
+  return Divisor(p.tactic.blocks(chosen, most_teams));
+}
+
 }  // namespace fi::attention

@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "attention/tactic.h"
 #include "core/views.h"
 
 namespace fi::attention {
@@ -50,6 +51,7 @@ struct Params {
   bool latent;  // MLA: `v` is `k`, and there is no window, soft cap or `kv_starts`.
   DType dtype, cache_dtype;
   bool q_aligned, out_aligned, cache_aligned;  // To 4, 4 and 16 bytes.
+  Tactic tactic;
 
   FI_HD bool packed() const { return cu_seqlens_q.data != nullptr; }
   FI_HD bool ragged() const { return cu_seqlens_k.data != nullptr; }
@@ -66,6 +68,8 @@ struct Request {
   int length;
   int k_first;  // The token of its key 0, if keys are ragged.
   Fault fault;
+
+  bool operator==(const Request&) const = default;
 };
 
 // What the caller's tensors say of one request.

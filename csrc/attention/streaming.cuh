@@ -83,8 +83,7 @@ class StreamingBlock : public Persistent<kThreads, Items> {
       PageIds ids = pages.look_up(p, key);
       prefetch_queries(s, tile);
       if (guessing) {
-        // A short run is bound by latency, which the prefetches of the launch after it only add to.
-        const int steps = plan.run.end - plan.run.begin > 3 * l.prefetch_steps ? l.prefetch_steps : (l.prefetch_steps + 1) / 2;
+        const int steps = plan.run.end - plan.run.begin > 3 * l.prefetch_steps ? l.prefetch_steps : l.short_prefetch_steps;
 #pragma unroll 1
         for (int ahead = key; ahead < lesser(end, key + steps * stride); ahead += stride) {
           copier.prefetch(find(ids, ahead), pages.length - ahead);

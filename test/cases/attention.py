@@ -230,6 +230,8 @@ def _bad_paged(a):
         "softcap negative": -1.0,
         "softcap NaN": math.nan,
         "window_left below -1": -2,
+        "tactic negative": -1,
+        "tactic unknown": 40,
         "lse with too few heads": a.lse[..., 1:],
         "lse in q's dtype": retyped(a.lse, a.q.dtype),
         "out with too few rows": a.out[1:],

@@ -1,4 +1,4 @@
-"""Each op's schemas and error messages, by name."""
+"""Each pin is a statement of its own, since expecttest cannot rewrite a string within an assignment."""
 
 from . import attention, cache, merge, mla, norm, topk
 

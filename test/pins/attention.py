@@ -2,9 +2,10 @@
 from expecttest import Expect
 
 PINS = {}
-PINS["paged_decode"] = Expect("""\
-fi::paged_decode(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_tables, Tensor seq_lens, *, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor? kv_starts=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None) -> Tensor
-fi::paged_decode.out(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_tables, Tensor seq_lens, *, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor? kv_starts=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, Tensor(d!) out) -> ()
+# fmt: off
+PINS.update(paged_decode=Expect("""\
+fi::paged_decode(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_tables, Tensor seq_lens, *, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor? kv_starts=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, SymInt tactic=0) -> Tensor
+fi::paged_decode.out(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_tables, Tensor seq_lens, *, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor? kv_starts=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, SymInt tactic=0, Tensor(d!) out) -> ()
 
 q with heads in no groups -> paged_decode: q has 7 heads, but needs a multiple of k_cache's 2
 q with more dimensions -> paged_decode: q has shape [1, 1, 3, 3, 8, 64], but must be [B, Hq, D] or [B, q_len, Hq, D]
@@ -31,6 +32,8 @@ scale NaN -> paged_decode: scale is nan, but must be finite
 softcap negative -> paged_decode: softcap is -1, but must be finite and positive, or 0 for none
 softcap NaN -> paged_decode: softcap is nan, but must be finite and positive, or 0 for none
 window_left below -1 -> paged_decode: window_left is -2, but must be 0 or more, or -1 for no window
+tactic negative -> paged_decode: tactic is -1, but must be from 0 to 39
+tactic unknown -> paged_decode: tactic is 40, but must be from 0 to 39
 lse with too few heads -> paged_decode: lse has shape [3, 3, 7], but must have shape [3, 3, 8]
 lse in q's dtype -> paged_decode: lse is bfloat16, but must be float32
 out with too few rows -> paged_decode: out has shape [2, 3, 8, 48], but must have shape [3, 3, 8, 48]
@@ -64,10 +67,10 @@ out in torch.float64 -> paged_decode: out is float64, but must be bfloat16
 out with more dimensions -> paged_decode: out has shape [1, 1, 3, 3, 8, 48], but must have shape [3, 3, 8, 48]
 out with a last stride of 2 -> paged_decode: out has strides [2304, 768, 96, 2], but its last stride must be 1
 out broadcast -> paged_decode: out has strides [0, 384, 48, 1], but is written, so its elements must not overlap
-""")
-PINS["paged_prefill"] = Expect("""\
-fi::paged_prefill(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_tables, Tensor seq_lens, Tensor cu_seqlens_q, SymInt max_q_len, *, bool causal=True, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor? kv_starts=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None) -> Tensor
-fi::paged_prefill.out(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_tables, Tensor seq_lens, Tensor cu_seqlens_q, SymInt max_q_len, *, bool causal=True, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor? kv_starts=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, Tensor(d!) out) -> ()
+"""))
+PINS.update(paged_prefill=Expect("""\
+fi::paged_prefill(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_tables, Tensor seq_lens, Tensor cu_seqlens_q, SymInt max_q_len, *, bool causal=True, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor? kv_starts=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, SymInt tactic=0) -> Tensor
+fi::paged_prefill.out(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_tables, Tensor seq_lens, Tensor cu_seqlens_q, SymInt max_q_len, *, bool causal=True, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor? kv_starts=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, SymInt tactic=0, Tensor(d!) out) -> ()
 
 q with heads in no groups -> paged_prefill: q has 7 heads, but needs a multiple of k_cache's 2
 q with more dimensions -> paged_prefill: q has shape [1, 1, 15, 8, 64], but must be [T, Hq, D]
@@ -94,6 +97,8 @@ scale NaN -> paged_prefill: scale is nan, but must be finite
 softcap negative -> paged_prefill: softcap is -1, but must be finite and positive, or 0 for none
 softcap NaN -> paged_prefill: softcap is nan, but must be finite and positive, or 0 for none
 window_left below -1 -> paged_prefill: window_left is -2, but must be 0 or more, or -1 for no window
+tactic negative -> paged_prefill: tactic is -1, but must be from 0 to 39
+tactic unknown -> paged_prefill: tactic is 40, but must be from 0 to 39
 lse with too few heads -> paged_prefill: lse has shape [15, 7], but must have shape [15, 8]
 lse in q's dtype -> paged_prefill: lse is bfloat16, but must be float32
 out with too few rows -> paged_prefill: out has shape [14, 8, 48], but must have shape [15, 8, 48]
@@ -130,10 +135,10 @@ out in torch.float64 -> paged_prefill: out is float64, but must be bfloat16
 out with more dimensions -> paged_prefill: out has shape [1, 1, 15, 8, 48], but must have shape [15, 8, 48]
 out with a last stride of 2 -> paged_prefill: out has strides [768, 96, 2], but its last stride must be 1
 out broadcast -> paged_prefill: out has strides [0, 48, 1], but is written, so its elements must not overlap
-""")
-PINS["ragged_prefill"] = Expect("""\
-fi::ragged_prefill(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_q_len, *, bool causal=True, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None) -> Tensor
-fi::ragged_prefill.out(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_q_len, *, bool causal=True, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, Tensor(d!) out) -> ()
+"""))
+PINS.update(ragged_prefill=Expect("""\
+fi::ragged_prefill(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_q_len, *, bool causal=True, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, SymInt tactic=0) -> Tensor
+fi::ragged_prefill.out(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_q_len, *, bool causal=True, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, SymInt tactic=0, Tensor(d!) out) -> ()
 
 q with heads in no groups -> ragged_prefill: q has 8 heads, but needs a multiple of k's 3
 q with more dimensions -> ragged_prefill: q has shape [1, 15, 8, 64], but must be [T, Hq, D]
@@ -177,4 +182,18 @@ out in torch.float64 -> ragged_prefill: out is float64, but must be bfloat16
 out with more dimensions -> ragged_prefill: out has shape [1, 1, 15, 8, 48], but must have shape [15, 8, 48]
 out with a last stride of 2 -> ragged_prefill: out has strides [768, 96, 2], but its last stride must be 1
 out broadcast -> ragged_prefill: out has strides [0, 48, 1], but is written, so its elements must not overlap
-""")
+"""))
+PINS.update(workspace=Expect("""\
+scratch missing -> paged_decode: counters was given without scratch, but a workspace needs both
+scratch too small -> paged_decode: scratch has 4095 bytes, but must have at least 4096 on this device; torch_fi_ops.Workspace has the right size
+scratch not contiguous -> paged_decode: scratch has strides [0], but is written, so its elements must not overlap
+scratch misaligned -> paged_decode: scratch starts 1 bytes past a multiple of 16, but must be aligned to 16
+scratch in fp32 -> paged_decode: scratch is float32, but must be uint8
+counters missing -> paged_decode: scratch was given without counters, but a workspace needs both
+counters too few -> paged_decode: counters has 508 bytes, but must have at least 512 on this device; torch_fi_ops.Workspace has the right size
+counters too few bytes -> paged_decode: counters has 511 bytes, but must have at least 512 on this device; torch_fi_ops.Workspace has the right size
+counters not contiguous -> paged_decode: counters has strides [2], but must be contiguous
+counters misaligned -> paged_decode: counters starts 1 bytes past a multiple of 16, but must be aligned to 16
+counters in fp32 -> paged_decode: counters is float32, but must be int32 or uint8
+counters inside scratch -> paged_decode: counters overlaps scratch, but must have memory of its own
+"""))

@@ -2,7 +2,8 @@
 from expecttest import Expect
 
 PINS = {}
-PINS["append_cache"] = Expect("""\
+# fmt: off
+PINS.update(append_cache=Expect("""\
 fi::append_cache(Tensor x, Tensor(a!) cache, Tensor slots, *, Tensor? scale=None) -> ()
 
 cache with fewer heads -> append_cache: cache has shape [3, 16, 1, 64], but must have shape [3, 16, 2, 64]
@@ -21,8 +22,8 @@ slots in torch.int16 -> append_cache: slots is int16, but must be int32 or int64
 slots with more dimensions -> append_cache: slots has shape [1, 1, 7], but must be a vector
 scale in torch.float64 -> append_cache: scale is float64, but must be float32
 scale with more dimensions -> append_cache: scale has shape [1, 1, 2], but must have one element or shape [2]
-""")
-PINS["append_kv"] = Expect("""\
+"""))
+PINS.update(append_kv=Expect("""\
 fi::append_kv(Tensor k, Tensor v, Tensor(a!) kv_cache, Tensor slots, *, Tensor(b!)? v_cache=None, Tensor? k_scale=None, Tensor? v_scale=None) -> ()
 
 k with more dimensions -> append_kv: k has shape [1, 9, 2, 64], but must be [T, Hkv, D]
@@ -59,8 +60,8 @@ v_cache broadcast -> append_kv: v_cache has strides [0, 96, 48, 1], but is writt
 k_scale in torch.float64 -> append_kv: k_scale is float64, but must be float32
 k_scale with more dimensions -> append_kv: k_scale has shape [1, 1, 2], but must have one element or shape [2]
 v_scale in torch.float64 -> append_kv: v_scale is float64, but must be float32
-""")
-PINS["rope_append_kv"] = Expect("""\
+"""))
+PINS.update(rope_append_kv=Expect("""\
 fi::rope_append_kv(Tensor q, Tensor k, Tensor v, Tensor(a!) kv_cache, Tensor slots, Tensor positions, Tensor cos_sin, *, Tensor(b!)? v_cache=None, bool interleaved=False, Tensor? q_norm=None, Tensor? k_norm=None, float eps=9.9999999999999995e-07, Tensor? k_scale=None, Tensor? v_scale=None) -> Tensor
 fi::rope_append_kv.out(Tensor q, Tensor k, Tensor v, Tensor(a!) kv_cache, Tensor slots, Tensor positions, Tensor cos_sin, *, Tensor(b!)? v_cache=None, bool interleaved=False, Tensor? q_norm=None, Tensor? k_norm=None, float eps=9.9999999999999995e-07, Tensor? k_scale=None, Tensor? v_scale=None, Tensor(c!) out) -> ()
 
@@ -130,4 +131,4 @@ out in torch.float64 -> rope_append_kv: out is float64, but must be bfloat16
 out with more dimensions -> rope_append_kv: out has shape [1, 1, 9, 6, 64], but must have shape [9, 6, 64]
 out with a last stride of 2 -> rope_append_kv: out has strides [768, 128, 2], but its last stride must be 1
 out broadcast -> rope_append_kv: out has strides [0, 64, 1], but is written, so its elements must not overlap
-""")
+"""))

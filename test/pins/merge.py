@@ -2,7 +2,8 @@
 from expecttest import Expect
 
 PINS = {}
-PINS["merge_states"] = Expect("""\
+# fmt: off
+PINS.update(merge_states=Expect("""\
 fi::merge_states(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b) -> (Tensor, Tensor)
 fi::merge_states.out(Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b, *, Tensor(a!) out, Tensor(b!) lse) -> ()
 
@@ -32,4 +33,4 @@ out broadcast -> merge_states: out has strides [0, 84, 1], but is written, so it
 lse in torch.float64 -> merge_states: lse is float64, but must be float32
 lse with more dimensions -> merge_states: lse has shape [1, 1, 3, 8], but must have shape [3, 8]
 lse broadcast -> merge_states: lse has strides [0, 1], but is written, so its elements must not overlap
-""")
+"""))

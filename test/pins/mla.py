@@ -2,9 +2,10 @@
 from expecttest import Expect
 
 PINS = {}
-PINS["mla_decode"] = Expect("""\
-fi::mla_decode(Tensor q, Tensor kv_cache, Tensor block_tables, Tensor seq_lens, float scale, *, SymInt value_dim=512, Tensor? cu_seqlens_q=None, SymInt? max_q_len=None, Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None) -> Tensor
-fi::mla_decode.out(Tensor q, Tensor kv_cache, Tensor block_tables, Tensor seq_lens, float scale, *, SymInt value_dim=512, Tensor? cu_seqlens_q=None, SymInt? max_q_len=None, Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, Tensor(d!) out) -> ()
+# fmt: off
+PINS.update(mla_decode=Expect("""\
+fi::mla_decode(Tensor q, Tensor kv_cache, Tensor block_tables, Tensor seq_lens, float scale, *, SymInt value_dim=512, Tensor? cu_seqlens_q=None, SymInt? max_q_len=None, Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, SymInt tactic=0) -> Tensor
+fi::mla_decode.out(Tensor q, Tensor kv_cache, Tensor block_tables, Tensor seq_lens, float scale, *, SymInt value_dim=512, Tensor? cu_seqlens_q=None, SymInt? max_q_len=None, Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, SymInt tactic=0, Tensor(d!) out) -> ()
 
 q with 129 heads -> mla_decode: q has 129 heads, but the limit is 128
 q of four dimensions, packed -> mla_decode: q has shape [1, 15, 8, 320], but must be [T, Hq, D]
@@ -52,4 +53,4 @@ out in torch.float64 -> mla_decode: out is float64, but must be bfloat16
 out with more dimensions -> mla_decode: out has shape [1, 1, 15, 8, 256], but must have shape [15, 8, 256]
 out with a last stride of 2 -> mla_decode: out has strides [4096, 512, 2], but its last stride must be 1
 out broadcast -> mla_decode: out has strides [0, 256, 1], but is written, so its elements must not overlap
-""")
+"""))

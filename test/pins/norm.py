@@ -2,7 +2,8 @@
 from expecttest import Expect
 
 PINS = {}
-PINS["rmsnorm"] = Expect("""\
+# fmt: off
+PINS.update(rmsnorm=Expect("""\
 fi::rmsnorm(Tensor x, Tensor weight, float eps=9.9999999999999995e-07, *, float weight_bias=0.) -> Tensor
 fi::rmsnorm.out(Tensor x, Tensor weight, float eps=9.9999999999999995e-07, *, float weight_bias=0., Tensor(a!) out) -> ()
 
@@ -23,8 +24,8 @@ out in torch.float64 -> rmsnorm: out is float64, but must be bfloat16
 out with more dimensions -> rmsnorm: out has shape [1, 1, 3, 4, 320], but must have shape [3, 4, 320]
 out with a last stride of 2 -> rmsnorm: out has strides [2560, 640, 2], but its last stride must be 1
 out broadcast -> rmsnorm: out has strides [0, 320, 1], but is written, so its elements must not overlap
-""")
-PINS["add_rmsnorm"] = Expect("""\
+"""))
+PINS.update(add_rmsnorm=Expect("""\
 fi::add_rmsnorm(Tensor x, Tensor residual, Tensor weight, float eps=9.9999999999999995e-07, *, float weight_bias=0.) -> (Tensor, Tensor)
 fi::add_rmsnorm.out(Tensor x, Tensor residual, Tensor weight, float eps=9.9999999999999995e-07, *, float weight_bias=0., Tensor(a!) out, Tensor(b!) new_residual) -> ()
 
@@ -58,8 +59,8 @@ new_residual in torch.float64 -> add_rmsnorm: new_residual is float64, but must 
 new_residual with more dimensions -> add_rmsnorm: new_residual has shape [1, 1, 3, 4, 320], but must have shape [3, 4, 320]
 new_residual with a last stride of 2 -> add_rmsnorm: new_residual has strides [2560, 640, 2], but its last stride must be 1
 new_residual broadcast -> add_rmsnorm: new_residual has strides [0, 320, 1], but is written, so its elements must not overlap
-""")
-PINS["rmsnorm_quant"] = Expect("""\
+"""))
+PINS.update(rmsnorm_quant=Expect("""\
 fi::rmsnorm_quant(Tensor x, Tensor weight, float eps=9.9999999999999995e-07, *, Tensor? scale=None, SymInt group_size=0, ScalarType? dtype=None, float weight_bias=0.) -> (Tensor, Tensor)
 fi::rmsnorm_quant.out(Tensor x, Tensor weight, float eps=9.9999999999999995e-07, *, Tensor? scale=None, SymInt group_size=0, ScalarType? dtype=None, float weight_bias=0., Tensor(a!) q, Tensor(b!) scales) -> ()
 
@@ -95,8 +96,8 @@ q broadcast -> rmsnorm_quant: q has strides [0, 320, 1], but is written, so its 
 scales in torch.float64 -> rmsnorm_quant: scales is float64, but must be float32
 scales with more dimensions -> rmsnorm_quant: scales has shape [1, 1, 3, 4, 1], but must have shape [3, 4, 1]
 scales broadcast -> rmsnorm_quant: scales has strides [0, 1, 1], but is written, so its elements must not overlap
-""")
-PINS["add_rmsnorm_quant"] = Expect("""\
+"""))
+PINS.update(add_rmsnorm_quant=Expect("""\
 fi::add_rmsnorm_quant(Tensor x, Tensor residual, Tensor weight, float eps=9.9999999999999995e-07, *, Tensor? scale=None, SymInt group_size=0, ScalarType? dtype=None, float weight_bias=0.) -> (Tensor, Tensor, Tensor)
 fi::add_rmsnorm_quant.out(Tensor x, Tensor residual, Tensor weight, float eps=9.9999999999999995e-07, *, Tensor? scale=None, SymInt group_size=0, ScalarType? dtype=None, float weight_bias=0., Tensor(a!) q, Tensor(b!) scales, Tensor(c!) new_residual) -> ()
 
@@ -145,4 +146,4 @@ new_residual in torch.float64 -> add_rmsnorm_quant: new_residual is float64, but
 new_residual with more dimensions -> add_rmsnorm_quant: new_residual has shape [1, 1, 3, 4, 320], but must have shape [3, 4, 320]
 new_residual with a last stride of 2 -> add_rmsnorm_quant: new_residual has strides [2560, 640, 2], but its last stride must be 1
 new_residual broadcast -> add_rmsnorm_quant: new_residual has strides [0, 320, 1], but is written, so its elements must not overlap
-""")
+"""))

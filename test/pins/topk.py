@@ -2,7 +2,8 @@
 from expecttest import Expect
 
 PINS = {}
-PINS["topk_softmax"] = Expect("""\
+# fmt: off
+PINS.update(topk_softmax=Expect("""\
 fi::topk_softmax(Tensor logits, SymInt k, *, bool renormalize=True, float scale=1., Tensor? bias=None, SymInt groups=1, SymInt top_groups=1, Tensor? padding=None) -> (Tensor, Tensor)
 fi::topk_softmax.out(Tensor logits, SymInt k, *, bool renormalize=True, float scale=1., Tensor? bias=None, SymInt groups=1, SymInt top_groups=1, Tensor? padding=None, Tensor(a!) weights, Tensor(b!) ids) -> ()
 
@@ -39,8 +40,8 @@ weights broadcast -> topk_softmax: weights has strides [0, 1], but is written, s
 ids in torch.int16 -> topk_softmax: ids is int16, but must be int32
 ids with more dimensions -> topk_softmax: ids has shape [1, 1, 3, 6], but must have shape [3, 6]
 ids broadcast -> topk_softmax: ids has strides [0, 1], but is written, so its elements must not overlap
-""")
-PINS["topk_sigmoid"] = Expect("""\
+"""))
+PINS.update(topk_sigmoid=Expect("""\
 fi::topk_sigmoid(Tensor logits, SymInt k, *, bool renormalize=True, float scale=1., Tensor? bias=None, SymInt groups=1, SymInt top_groups=1, Tensor? padding=None) -> (Tensor, Tensor)
 fi::topk_sigmoid.out(Tensor logits, SymInt k, *, bool renormalize=True, float scale=1., Tensor? bias=None, SymInt groups=1, SymInt top_groups=1, Tensor? padding=None, Tensor(a!) weights, Tensor(b!) ids) -> ()
 
@@ -77,8 +78,8 @@ weights broadcast -> topk_sigmoid: weights has strides [0, 1], but is written, s
 ids in torch.int16 -> topk_sigmoid: ids is int16, but must be int32
 ids with more dimensions -> topk_sigmoid: ids has shape [1, 1, 3, 6], but must have shape [3, 6]
 ids broadcast -> topk_sigmoid: ids has strides [0, 1], but is written, so its elements must not overlap
-""")
-PINS["topk"] = Expect("""\
+"""))
+PINS.update(topk=Expect("""\
 fi::topk(Tensor x, SymInt k, *, bool sorted=True, Tensor? lengths=None) -> (Tensor, Tensor)
 fi::topk.out(Tensor x, SymInt k, *, bool sorted=True, Tensor? lengths=None, Tensor(a!) values, Tensor(b!) ids) -> ()
 
@@ -104,4 +105,4 @@ values broadcast -> topk: values has strides [0, 1], but is written, so its elem
 ids in torch.int16 -> topk: ids is int16, but must be int32
 ids with more dimensions -> topk: ids has shape [1, 1, 3, 40], but must have shape [3, 40]
 ids broadcast -> topk: ids has strides [0, 1], but is written, so its elements must not overlap
-""")
+"""))

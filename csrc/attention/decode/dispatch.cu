@@ -19,22 +19,23 @@ Streaming choose(const Params& p, int device) {
     return divides && (fills_grid || tiles_per_head % unit == 0);
   };
   while (unit > 1 && !suits()) unit /= 2;
-  unit = lesser(cuda::knob(0, unit), 1 << ceil_log2(tiles));
+  if (p.tactic.streams()) unit = 1 << (int(p.tactic.shape) - int(Tactic::Shape::small));
+  unit = lesser(unit, 1 << ceil_log2(tiles));
 
-  // A merge of more parts than this costs more than the other blocks bring.
-  constexpr int kMostSharers = 64;
   const int64_t units = ceil_div<int64_t>(all_tiles, unit);
   const int keys = stage_keys(p.cache_dtype, dim);
   Streaming l{};
-  l.grid.tiling = {ceil_log2(tile_rows), ceil_log2(unit), ceil_log2(keys * kPipes / unit), cuda::knob(22, 1)};
+  l.grid.tiling = {ceil_log2(tile_rows), ceil_log2(unit), ceil_log2(keys * kPipes / unit)};
   l.grid.counters.items = unit * items_per_tile;
-  l.grid.teams = Divisor(cuda::knob(1, lesser<int64_t>(choose_blocks(units, most_blocks(device)), kMostSharers * units)));
+  const int most_steps = (lesser(p.max_keys, p.window_left + p.max_q_len) >> l.grid.tiling.keys_log2) + 1;
+  // A part of fewer than four steps does not pay for its place in the merge.
+  l.grid.teams = choose_teams(p, units, most_blocks(device), clamp(most_steps / 4, 1, 64));
   // With room for a second block, the next launch plans and prefetches while this one ends. But two blocks of
   // one launch may then share a multiprocessor and set the pace for all, so a batch that is likely to be long
   // claims whole multiprocessors.
-  const int64_t most_steps = units * ((lesser(p.max_keys, p.window_left + p.max_q_len) >> l.grid.tiling.keys_log2) + 1);
-  const bool exclusive = cuda::knob(6, 4 * all_tiles >= 3 * most_blocks(device) && most_steps > 32 * l.grid.blocks());
-  l.choose(p, exclusive, keys, kPipes * stage_bytes(p.cache_dtype, dim), tiles_per_head == 1, device);
+  const bool likely_long = 4 * all_tiles >= 3 * most_blocks(device) && units * most_steps > 32 * l.grid.blocks();
+  constexpr int kRingBytes = 96 << 10;
+  l.choose(p, likely_long != p.tactic.flips_memory, keys, kPipes * stage_bytes(p.cache_dtype, dim), kRingBytes, tiles_per_head == 1, device);
   return l;
 }
 

@@ -137,7 +137,6 @@ __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(C::kDim, C
     decode_kernel(const __grid_constant__ Params p, const __grid_constant__ Streaming l) {
   __shared__ typename Block<C>::Shared shared;
   extern __shared__ __align__(128) uint8_t stages[];
-  if (l.touch) cuda::warm_parameters(p);
   Block<C>(p, l, shared, stages)();
 }
 

@@ -23,9 +23,4 @@ bool has_many_rows(const Params& p);
 ManyRows choose_many_rows(const Params& p, int device);
 void attend_many_rows(const Params& p, const ManyRows& l, Gpu gpu);
 
-// The teams of 2^team_log2 blocks for `units` of work.
-inline Divisor choose_teams(int64_t units, int team_log2, int most_sharers, int blocks_per_multiprocessor, int device) {
-  return Divisor(cuda::knob(1, lesser<int64_t>(choose_blocks(units, lesser(blocks_per_multiprocessor * most_blocks(device), kMaxBlocks) >> team_log2), most_sharers * units)));
-}
-
 }  // namespace fi::attention::mla

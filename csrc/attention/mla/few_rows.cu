@@ -341,16 +341,18 @@ void launch(const Params& p, const Streaming& l, Gpu gpu) {
 
 Streaming choose_few_rows(const Params& p, int device) {
   const int rows = greater(p.max_q_len * p.group.value, 1), dim = padded_value_dim(p);
-  const int tile_rows = cuda::knob(17, rows > 16 ? 32 : 16), tiles = ceil_div(rows, tile_rows);
+  const int tile_rows = rows > kBandRows && p.tactic.shape != Tactic::Shape::small ? 32 : 16, tiles = ceil_div(rows, tile_rows);
   const int team_log2 = lesser(ceil_log2(tiles), 3);
   const int64_t units = int64_t{greater(p.batch, 1)} * ceil_div(tiles, 1 << team_log2);
   const bool pairs_up = p.cache_dtype == DType::e4m3 && rows <= kBandRows && 4 * units >= most_blocks(device);
   Streaming l{};
-  l.grid = {{ceil_log2(tile_rows), team_log2, ceil_log2(kStageKeys), cuda::knob(22, p.batch > 8 ? 2 : 1)},
+  l.grid = {{ceil_log2(tile_rows), team_log2, ceil_log2(kStageKeys), p.batch > 8 ? 2 : 1},
             {nullptr, lesser(rows, tile_rows) * dim / 8},
-            choose_teams(units, team_log2, 64, pairs_up ? 2 : 1, device),
+            choose_teams(p, units, lesser((pairs_up ? 2 : 1) * most_blocks(device), kMaxBlocks) >> team_log2, 64),
             team_log2};
-  l.choose(p, !pairs_up, kStageKeys / loader_warps(p.cache_dtype), kStageKeys * (dim + kRopeDim) * size_of(p.cache_dtype), tiles == 1, device);
+  // More in flight than saturates the memory only shares it out less evenly.
+  const int ring_bytes = (pairs_up ? 40 : (rows > kBandRows) != p.tactic.flips_memory ? 112 : 80) << 10;
+  l.choose(p, !pairs_up, kStageKeys / loader_warps(p.cache_dtype), kStageKeys * (dim + kRopeDim) * size_of(p.cache_dtype), ring_bytes, tiles == 1, device);
   return l;
 }
 

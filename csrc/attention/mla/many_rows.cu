@@ -348,18 +348,19 @@ bool has_many_rows(const Params& p) {
   const bool copyable = p.cache_aligned && p.cache_dtype == p.dtype && p.page_size.value % 8 == 0 && p.pages > 0;
   // A batch that cannot be long is better off with smaller tiles, whose partial results are smaller too.
   const int64_t rows = p.max_q_len * p.group.value;
-  return rows > 32 && rows * p.batch * p.max_keys > cuda::knob(16, 1 << 21) && exact && copyable && p.q_aligned && p.out_aligned;
+  const bool pays = rows > 32 && double(rows) * p.batch * p.max_keys > 1 << 21;
+  return p.tactic.wants_wgmma(pays) && exact && copyable && p.q_aligned && p.out_aligned;
 }
 
 ManyRows choose_many_rows(const Params& p, int device) {
   const int rows = p.max_q_len * p.group.value, tiles = ceil_div(rows, kRows), team_log2 = lesser(ceil_log2(tiles), 2);
   const int64_t units = int64_t{greater(p.batch, 1)} * ceil_div(tiles, 1 << team_log2);
-  return {{{ceil_log2(kRows), team_log2, ceil_log2(kKeys), cuda::knob(22, 3)},
+  return {{{ceil_log2(kRows), team_log2, ceil_log2(kKeys), 3},
            {nullptr, lesser(rows, kRows) * p.value_dim / 8},
-           choose_teams(units, team_log2, 32, 1, device),
+           choose_teams(p, units, most_blocks(device) >> team_log2, 32),
            team_log2},
           lesser(p.page_size.value & -p.page_size.value, kKeys),
-          cuda::knob(5, tiles == 1) ? cuda::CachePolicy::evict_first : cuda::CachePolicy::normal};
+          tiles == 1 ? cuda::CachePolicy::evict_first : cuda::CachePolicy::normal};
 }
 
 void attend_many_rows(const Params& p, const ManyRows& l, Gpu gpu) {

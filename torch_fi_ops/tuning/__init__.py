@@ -1,0 +1,75 @@
+"""Finds the fastest tactic for an attention call."""
+
+import os
+import statistics
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import store
+from .clock import Replay
+from .trials import Problem
+
+TACTICS = 40
+# Every tactic is timed once, and the best few again, in turns, so that a drifting clock favours none.
+_FINALISTS, _FINAL_ROUNDS = 4, 7
+# A smaller gain than this is noise.
+_LEAST_GAIN = 1.01
+
+
+def autotune(
+    op: Callable[..., Any],
+    *args: Any,
+    batch_size: int | None = None,
+    file: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+    **kwargs: Any,
+) -> int:
+    """Times every tactic of an attention call under graph replay, and returns the fastest.
+
+    Trials run on tensors of the tuner's own, with the call's shapes and lengths. The caller's inputs are
+    only read, and its workspace, `out` and `lse` are not used at all. The CPU has one way to run a
+    call, so the result there is 0.
+
+    Args:
+        op: `paged_decode`, `paged_prefill`, `ragged_prefill` or `mla_decode`, from this package or from
+            `torch.ops.fi`.
+        *args: The op's arguments.
+        batch_size: Tunes for this many requests, by repeating the given ones or leaving out the last.
+        file: A JSON file of results. A call that it knows is not timed, and any other is added to it.
+        progress: Whether to draw a progress bar on stderr.
+        **kwargs: The op's keywords.
+
+    Returns:
+        The value to pass to the op as `tactic`.
+    """
+    problem = Problem(op, args, kwargs, batch_size)
+    if problem.device.type != "cuda" or not any(problem.q_lens):
+        return 0
+    gpu = torch.cuda.get_device_name(problem.device)
+    if file is not None and (known := store.load(Path(file), gpu, TACTICS).get(problem.key)) is not None:
+        return known
+    with torch.cuda.device(problem.device):
+        launches = problem.trials(torch.cuda.get_device_properties(problem.device).L2_cache_size)
+        tactic = _fastest(problem.name, launches, progress)
+    if file is not None:
+        store.add(Path(file), gpu, problem.key, tactic)
+    return tactic
+
+
+def _fastest(name: str, launches: Sequence[Callable[..., Any]], progress: bool) -> int:
+    replays, first = [], []
+    for tactic in range(TACTICS):
+        replays.append(Replay(launches, tactic))
+        first.append(replays[-1].time())
+        if progress:
+            bar = f"\r{name} [{'#' * len(first):{TACTICS}}] {len(first)}/{TACTICS}"
+            print(bar, end="\n" if len(first) == TACTICS else "", file=sys.stderr, flush=True)
+    finalists = sorted({0, *sorted(range(TACTICS), key=first.__getitem__)[:_FINALISTS]})
+    rounds = [{tactic: replays[tactic].time() for tactic in finalists} for _ in range(_FINAL_ROUNDS)]
+    times = {tactic: statistics.median(each[tactic] for each in rounds) for tactic in finalists}
+    times[0] /= _LEAST_GAIN
+    return min(times, key=times.__getitem__)
