@@ -57,9 +57,9 @@ struct TileSoftmax {
   }
 
   // Weighs without looking for the maximum, which is right unless a weight comes out too large. Then it
-  // returns false, and has changed nothing but `weights`.
-  template <DType kType, int kVariant, int kCount>
-  __device__ __forceinline__ bool try_to_weigh(const float (&s)[kCount], float factor, uint4 (&weights)[kCount / 8]) {
+  // returns false, and has changed nothing but what it gave to `take(slice, operand)`.
+  template <DType kType, int kVariant, int kCount, class Take>
+  __device__ __forceinline__ bool try_to_weigh(const float (&s)[kCount], float factor, Take take) {
     // An exponential is used two beats after it starts. Left to itself the assembler waits for each at once.
     constexpr int kBeat = kVariant & 8 ? 8 : 4, kLag = 8;
     constexpr float kLargest = 0x1p14f;  // Safely within fp16.
@@ -76,11 +76,11 @@ struct TileSoftmax {
           if (!(kVariant & 5)) sums[i & 2] += w[i];
           if (i % 2) pairs[i / 2 % 4] = cuda::pack(kType, w[i - 1], w[i]);
           if (kVariant & 4 && i % 4 == 3) largest = __vimax3_u16x2(largest, pairs[i / 2 % 4 - 1], pairs[i / 2 % 4]);
-          if (i % 8 == 7) weights[i / 8] = {pairs[0], pairs[1], pairs[2], pairs[3]};
-          if (kVariant & 1 && i % 8 == 7) cuda::mma<kType>(sums, weights[i / 8], {quarters, quarters});
+          if (i % 8 == 7) take(i / 8, uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
+          if (kVariant & 1 && i % 8 == 7) cuda::mma<kType>(sums, uint4{pairs[0], pairs[1], pairs[2], pairs[3]}, {quarters, quarters});
         }
       }
-      if (at >= 0 && at < kCount - kBeat) cuda::keep_order();
+      if (!(kVariant & 16) && at >= 0 && at < kCount - kBeat) cuda::keep_order();
     }
     const bool too_large = kVariant & 4 ? max(largest >> 16, largest & 0xffff) > cuda::pack(kType, kLargest, 0) : sums[0] + sums[2] > kLargest;
     if (__builtin_expect(__any_sync(cuda::kAllLanes, too_large), 0)) return false;

@@ -126,7 +126,7 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, 16> {
         const auto store = [&](int i, uint4 weights) { cuda::store_matrices(own ^ 32 * i, weights); };
         // Before the first stage there is no reference to try.
         const bool plain = owed >= 0 && key <= unmasked && factor > 0;
-        if (__builtin_expect(!plain || !softmax.try_to_weigh<kType>(scores, factor, store), 0)) {
+        if (__builtin_expect(!plain || !softmax.try_to_weigh<kType, 16>(scores, factor, store), 0)) {
           const float rest = TileSoftmax::prescale<false>(p, factor, scores);
           if (key > unmasked) trim(parked, key, at.stage, scores);
           float shrink[2];

@@ -147,7 +147,7 @@ class Math {
     do {
       take_turn();
       if (__builtin_expect(!plain_keys.contains(key), 0)) return false;
-      if (!softmax.try_to_weigh<C::kType, C::kVariant>(scores, factor, weights)) return false;
+      if (!softmax.try_to_weigh<C::kType, C::kVariant>(scores, factor, [&](int i, uint4 operand) { weights[i] = operand; })) return false;
       key += C::kKeys;
     } while (left > 0);
     return true;
