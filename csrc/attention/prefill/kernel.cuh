@@ -59,8 +59,8 @@ void launch(const Params& p, const Launch& l, Gpu gpu) {
   const int dim = HeadSizes::of(p).key;
 #define V(k, v, n) if (dim == k && cuda::knob(23, 0) == n) return launch_config<Config<kType, k, v, n>>(p, l, gpu);
   if constexpr (kType == DType::bf16) {
-    V(64, 64, 1) V(64, 64, 2) V(64, 64, 4) V(64, 64, 6) V(64, 64, 12)
- V(128,128,1) V(128,128,2) V(128,128,8) V(192,128,1) V(192,128,8)
+    V(64, 64, 32) V(64, 64, 33) V(64, 64, 36) V(64, 64, 38) V(64, 64, 44) V(64, 64, 48)
+ V(128,128,32) V(128,128,33) V(128,128,40) V(128,128,48) V(192,128,32) V(192,128,48)
   }
   if (dim == 64) return launch_config<Config<kType, 64, 64>>(p, l, gpu);
   if (dim == 128) return launch_config<Config<kType, 128, 128>>(p, l, gpu);

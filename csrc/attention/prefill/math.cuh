@@ -38,7 +38,7 @@ class Math {
     weigh_with_care(shrink);
 #pragma unroll 1
     for (;;) {
-      if (__builtin_expect(left == 0, 0)) {
+      if (__builtin_expect(voted(left == 0), 0)) {
         finished = softmax;
         ++job;
         if (!begin_job()) break;
@@ -72,6 +72,9 @@ class Math {
   TileSoftmax softmax, finished;
   uint4 q[C::kHoldsQueries ? C::kKeyDim / 16 : 1], weights[C::kKeys / 16];
   float scores[C::kKeys / 2], sums[C::kValueDim / 2 + 4 * C::kSumsWeights];
+
+  // The lanes agree anyway. A vote tells the assembler so, which then keeps the operands in uniform registers.
+  static __device__ __forceinline__ bool voted(bool condition) { return C::kVariant & 32 ? __any_sync(cuda::kAllLanes, condition) : condition; }
 
   __device__ int row(int h) const { return 16 * warp + 8 * h + lane / 4; }
 
@@ -146,10 +149,10 @@ class Math {
 #pragma unroll 1
     do {
       take_turn();
-      if (__builtin_expect(!plain_keys.contains(key), 0)) return false;
+      if (__builtin_expect(voted(!plain_keys.contains(key)), 0)) return false;
       if (!softmax.try_to_weigh<C::kType, C::kVariant>(scores, factor, [&](int i, uint4 operand) { weights[i] = operand; })) return false;
       key += C::kKeys;
-    } while (left > 0);
+    } while (voted(left > 0));
     return true;
   }
 
