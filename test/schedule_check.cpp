@@ -3,8 +3,10 @@
 #include <cstdlib>
 #include <map>
 #include <random>
+#include <set>
 #include <vector>
 
+#include "attention/prefill/jobs.h"
 #include "attention/schedule.h"
 
 using namespace fi;
@@ -73,6 +75,53 @@ void check_batch(const Params& p, const Tiling& t, int blocks) {
   }
 }
 
+// The parts of one tile, in order, must hold each key that any of its rows sees, and hold it once.
+void check_tile(const Params& p, const Tiling& t, const Request& r, const std::vector<prefill::Job>& parts) {
+  const int first_row = parts[0].tile.first_row, end_row = lesser(first_row + prefill::kRows, r.q_len * p.group.value);
+  CHECK(first_row < end_row);
+  for (int row : {first_row, draw(first_row, end_row - 1), end_row - 1}) {
+    const KeyRange visible = visible_keys(p, r, p.group.quotient(row));
+    int next = visible.first;
+    for (const prefill::Job& job : parts) {
+      const int first = greater(job.first_key, visible.first);
+      const int end = lesser(job.first_key + (job.steps << t.keys_log2), visible.first + visible.count);
+      if (first >= end) continue;
+      CHECK(first == next);
+      next = end;
+    }
+    CHECK(next == visible.first + visible.count);
+  }
+}
+
+void check_jobs(const Params& p, const Tiling& t, int blocks, int key_alignment) {
+  using prefill::Jobs;
+  int64_t steps = 0;
+  for (int i = 0; i < p.requests(); ++i) steps += Jobs::most_steps(p, t, read_request(p, i));
+  int mailboxes = 0;
+  std::set<int> used_mailboxes, used_counters;
+  for (int i = 0; i < p.requests(); ++i) {
+    const Request r = read_request(p, i);
+    const Jobs jobs = Jobs::of(p, t, r, Jobs::part_steps(steps, blocks));
+    std::map<std::pair<int, int>, std::vector<prefill::Job>> tiles;
+    for (int number = 0; number < jobs.count(p); ++number) {
+      const prefill::Job job = jobs.job(p, t, r, i, number, mailboxes, key_alignment);
+      auto& parts = tiles[{job.tile.kv_head, job.tile.first_row}];
+      CHECK(job.tile.kv_head < p.kv_heads && job.part == int(parts.size()));
+      CHECK(job.steps >= 1 && job.first_key % key_alignment == 0);
+      parts.push_back(job);
+      if (job.parts == 1) continue;
+      CHECK(job.first_mailbox + job.part < 2 * blocks && used_mailboxes.insert(job.first_mailbox + job.part).second);
+      CHECK(job.part > 0 || used_counters.insert(job.first_mailbox / 2).second);
+    }
+    CHECK(int(tiles.size()) == t.units(p, r));
+    for (const auto& [tile, parts] : tiles) {
+      CHECK(int(parts.size()) == jobs.parts);
+      check_tile(p, t, r, parts);
+    }
+    mailboxes += jobs.mailboxes(p);
+  }
+}
+
 }  // namespace
 
 int main() {
@@ -81,7 +130,8 @@ int main() {
     p.batch = 1 + draw_up_to_bits(6);
     p.kv_heads = draw(1, 9);
     p.group = Divisor(draw(1, 9));
-    p.max_q_len = draw(1, 6);
+    p.max_q_len = draw(0, 3) ? draw(1, 6) : draw(1, 200);
+    p.causal = draw(0, 3);
     p.max_keys = kMaxKeys;
     p.window_left = draw(0, 3) ? kMaxKeys : draw_up_to_bits(10);
     const int bits = draw(0, 9) ? 14 : 29;  // The longest make lines whose arithmetic needs 64 bits.
@@ -93,6 +143,7 @@ int main() {
     p.seq_lens = view(lengths);
     if (draw(0, 1)) p.cu_seqlens_q = view(offsets), p.q_tokens = offsets.back() + draw(1, 9);
     check_batch(p, {draw(3, 4), draw(0, 2), draw(4, 7), draw(1, 4)}, draw(1, 192));
+    check_jobs(p, {prefill::kRowsLog2, 0, draw(6, 7)}, draw(1, 192), 1 << draw(0, 6));
 
     const Divisor divisor(1 + draw_up_to_bits(30));
     for (int x : {0, divisor.value - 1, divisor.value, draw(0, INT32_MAX), INT32_MAX}) {

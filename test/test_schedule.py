@@ -6,7 +6,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 
 
-def test_runs_cover_every_step_once_and_agree_on_who_shares_a_unit(tmp_path):
+def test_runs_and_jobs_cover_every_key_once_and_fit_the_mailboxes(tmp_path):
     program = tmp_path / "check"
     flags = ["-std=c++20", "-O1", "-fsanitize=undefined", "-fno-sanitize-recover"]
     subprocess.run(
