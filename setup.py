@@ -23,11 +23,34 @@ CXX_FLAGS = [
     "-DTORCH_TARGET_VERSION=0x020a000000000000",  # The stable ABI of torch 2.10.
 ]
 NVCC_FLAGS = [
-    "-gencode=arch=compute_90a,code=sm_90a",
     "--expt-relaxed-constexpr",
     "-Xcompiler=-fPIC,-fvisibility=hidden",
     "-Xptxas=--warn-on-spills",
+    "--compress-mode=size",
 ]
+DEFAULT_ARCHITECTURES = "8.0+PTX 9.0"
+HOPPER = "sm_90a"
+HOPPER_ONLY = ("attention/prefill/*", "attention/mla/many_rows.cu")
+
+
+def architectures() -> list[str]:
+    """What nvcc calls the machine code (`sm_80`) and the PTX (`compute_80`) that the build is to hold."""
+    wanted, found = os.environ.get("TORCH_CUDA_ARCH_LIST") or DEFAULT_ARCHITECTURES, []
+    for entry in wanted.replace(";", " ").split():
+        match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)
+        if match is None:
+            sys.exit(f"TORCH_CUDA_ARCH_LIST has {entry!r}, but needs entries such as 8.0, 8.0+PTX or 9.0")
+        if (number := int(match[1] + match[2])) < 80:
+            print(f"torch_fi_ops: leaving out {entry}: the kernels need 8.0 or newer", file=sys.stderr)
+            continue
+        found += [HOPPER if number == 90 else f"sm_{number}"] + [f"compute_{number}"] * bool(match[3])
+    if not found:
+        sys.exit(f"TORCH_CUDA_ARCH_LIST is {wanted!r}, but needs an entry of 8.0 or newer")
+    return list(dict.fromkeys(found))
+
+
+def gencode(codes: list[str]) -> str:
+    return " ".join(f"-gencode=arch={code.replace('sm_', 'compute_')},code={code}" for code in codes)
 
 
 def find_nvcc() -> str | None:
@@ -57,19 +80,27 @@ def ninja_file(nvcc: str | None) -> str:
     torch, cxx = torch_root(), shlex.split(os.environ.get("CXX", "c++"))
     compilers = {"cpp": [*cxx, *COMMON_FLAGS, *CXX_FLAGS, "-isystem", str(torch / "include")]}
     libraries = [f"-L{torch / 'lib'}", "-ltorch_cpu", "-ldl"]
+    codes = architectures() if nvcc else []
     if nvcc:
         compilers["cpp"].append("-DFI_WITH_CUDA")
-        compilers["cu"] = [nvcc, *COMMON_FLAGS, *NVCC_FLAGS]
+        compilers["cu"] = [nvcc, *COMMON_FLAGS, *NVCC_FLAGS] + ["-DFI_WITH_HOPPER"] * (HOPPER in codes)
         root = toolkit_root(nvcc)
         libraries += [f"-L{root / 'lib64'}", f"-L{root / 'lib'}", "-lcudart_static", "-lrt", "-lpthread"]
 
     lines, objects = [], []
     for suffix, command in compilers.items():
-        lines += [f"rule {suffix}", f"  command = {shlex.join(command)} -MD -MF $out.d -c $in -o $out"]
+        lines += [f"rule {suffix}", f"  command = {shlex.join(command)} $flags -MD -MF $out.d -c $in -o $out"]
         lines += ["  depfile = $out.d", "  deps = gcc", "  description = $out"]
         for source in sorted(SOURCES.rglob(f"*.{suffix}")):
+            hopper_only = any(source.match(pattern) for pattern in HOPPER_ONLY)
+            if hopper_only and HOPPER not in codes:
+                continue
             objects.append(f"{source.relative_to(SOURCES)}.o")
             lines.append(f"build {objects[-1]}: {suffix} {escape(source)}")
+            if suffix == "cu":
+                lines.append(f"  flags = {gencode([HOPPER] if hopper_only else codes)}")
+            elif source.name == "build_info.cpp":
+                lines.append(f"  flags = '-DFI_ARCHITECTURES=\"{' '.join(codes)}\"'")
     link = f"{shlex.join(cxx)} -shared -s -Wl,--exclude-libs,ALL $in {shlex.join(libraries)} -o $out"
     lines += ["rule link", f"  command = {link}", "  description = $out"]
     return "\n".join([*lines, f"build _kernels.so: link {' '.join(objects)}", ""])

@@ -12,9 +12,13 @@ void attend_cuda(const Params& p, const std::function<uint32_t*(int64_t)>& count
     l.grid.counters.words = counters(Counters::size(l.grid.blocks(), l.grid.counters.items));
     attend(p, l, gpu);
   };
-  if (p.latent && mla::has_many_rows(p)) return run(mla::choose_many_rows(p, gpu.index), mla::attend_many_rows);
+  if constexpr (cuda::kWithHopper) {
+    if (cuda::limits(gpu.index).hopper) {
+      if (p.latent && mla::has_many_rows(p)) return run(mla::choose_many_rows(p, gpu.index), mla::attend_many_rows);
+      if (!p.latent && prefill::suits(p)) return run(prefill::choose(p, gpu.index), prefill::attend);
+    }
+  }
   if (p.latent) return run(mla::choose_few_rows(p, gpu.index), mla::attend_few_rows);
-  if (prefill::suits(p)) return run(prefill::choose(p, gpu.index), prefill::attend);
   run(decode::choose(p, gpu.index), decode::attend);
 }
 

@@ -20,7 +20,9 @@ void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
   std::string message = std::string("torch_fi_ops: ") + cudaGetErrorString(status);
-  if (status == cudaErrorNoKernelImageForDevice) message += " (the kernels need compute capability 9.0)";
+  if (status == cudaErrorNoKernelImageForDevice) {
+    message += " (the kernels need compute capability 8.0 or newer, and a build whose TORCH_CUDA_ARCH_LIST has this GPU)";
+  }
   throw std::runtime_error(message);
 }
 
@@ -59,11 +61,12 @@ const Limits& limits(int device) {
   static std::once_flag looked_up[kMaxDevices];
   if (device >= kMaxDevices) throw std::invalid_argument("torch_fi_ops: only the first 64 GPUs can be used");
   std::call_once(looked_up[device], [&] {
+    const bool hopper = kWithHopper && attribute(cudaDevAttrComputeCapabilityMajor, device) == 9;
     known[device] = {attribute(cudaDevAttrMultiProcessorCount, device),
                      attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device),
-                     attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+                     hopper ? attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) : kPortableSharedBytes,
                      attribute(cudaDevAttrL2CacheSize, device),
-                     attribute(cudaDevAttrComputeCapabilityMajor, device) >= 9};
+                     hopper};
   });
   return known[device];
 }

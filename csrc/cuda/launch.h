@@ -8,11 +8,21 @@
 
 namespace fi::cuda {
 
+#ifdef FI_WITH_HOPPER
+constexpr bool kWithHopper = true;
+#else
+constexpr bool kWithHopper = false;
+#endif
+
+// Every GPU from compute capability 8.0 on gives a block this much.
+constexpr int kPortableSharedBytes = 99 << 10;
+
 struct Limits {
   int multiprocessors;
   int shared_per_multiprocessor, shared_per_block;  // Bytes.
   int l2_bytes;
-  bool hopper;  // Or newer: it has dependent launch and clusters.
+  // Whether it runs the sm_90a code, with TMA, wgmma, clusters and dependent launch. Otherwise the portable code.
+  bool hopper;
 };
 
 // Looked up once per device.

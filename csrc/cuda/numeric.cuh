@@ -42,7 +42,14 @@ __device__ __forceinline__ uint32_t pack_fp8(DType type, float low, float high) 
 
 // The two e4m3 values in the low half of `word`, exactly, as fp16.
 __device__ __forceinline__ uint32_t widen_e4m3(uint32_t word) {
+#if __CUDA_ARCH__ >= 890
   const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(word, __NV_E4M3);
+#else
+  // The library's fallback loops over a subnormal's bits. Moved into an fp16, e4m3's fields are 2^8 too small.
+  const uint32_t spread = __byte_perm(word, 0, 0x1404), magnitudes = (spread & 0x7f007f00) >> 1;
+  const uint32_t nans = (magnitudes + 0x00800080) & 0x40004000, small = (spread & 0x80008000) | magnitudes | nans;
+  const __half2 pair = __hmul2(reinterpret_cast<const __half2&>(small), __float2half2_rn(256));
+#endif
   return reinterpret_cast<const uint32_t&>(pair);
 }
 

@@ -75,13 +75,19 @@ struct Barrier {
   }
   // Waits for the end of the phase with this parity. A new barrier has just ended one of parity 1.
   __device__ void wait(int parity) {
+#if __CUDA_ARCH__ >= 900
+#define FI_POLL "mbarrier.try_wait"
+#else
+#define FI_POLL "mbarrier.test_wait"
+#endif
     uint32_t ended;
     do {
-      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+      asm volatile("{ .reg .pred p; " FI_POLL ".parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                    : "=r"(ended)
                    : "r"(shared_address(this)), "r"(parity)
                    : "memory");
     } while (!ended);
+#undef FI_POLL
   }
 };
 

@@ -58,7 +58,7 @@ void launch_typed(const Params& p, const Layout& layout, Gpu gpu) {
 }  // namespace
 
 void normalize_cuda(const Params& p, Gpu gpu) {
-  const Layout layout = choose_layout(p.hidden, p.warps);
+  const Layout layout = choose_layout(p.hidden, p.warps, cuda::limits(gpu.index).hopper);
   if (!p.aligned || layout.cluster > 1 || layout.chunks > kManyChunks || !groups_fit_lanes(p.group_size, layout)) {
     return launch<General>(p, layout, gpu);
   }

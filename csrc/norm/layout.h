@@ -20,7 +20,9 @@ struct Layout {
 };
 
 // `warps` is the caller's choice, or 0.
-inline Layout choose_layout(int64_t hidden, int warps) {
+inline Layout choose_layout(int64_t hidden, int warps, bool has_clusters = true) {
+  const int most_blocks = has_clusters ? kMaxCluster : 1;
+  warps = lesser(warps, most_blocks * kMaxThreads / 32);
   const int64_t chunks = ceil_div<int64_t>(hidden, 8);
   const int64_t wanted = ceil_div<int64_t>(chunks, chunks <= kFewChunks * 256 ? kFewChunks : kManyChunks);
   Layout layout{0, 1, 0};
@@ -32,7 +34,7 @@ inline Layout choose_layout(int64_t hidden, int warps) {
   } else {
     layout.threads = lesser<int64_t>(32 * ceil_div<int64_t>(wanted, 32), kMaxThreads);
   }
-  while (layout.threads > 32 && layout.cluster < kMaxCluster && int64_t{layout.width()} * kMostChunks < chunks) {
+  while (layout.threads > 32 && layout.cluster < most_blocks && int64_t{layout.width()} * kMostChunks < chunks) {
     layout.cluster *= 2;
   }
   layout.chunks = ceil_div<int64_t>(chunks, layout.width());

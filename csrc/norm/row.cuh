@@ -1,9 +1,8 @@
 // The one row routine behind every form of RMSNorm.
 #pragma once
 
-#include <cooperative_groups.h>
-
 #include "cuda/chunk.cuh"
+#include "cuda/cluster.cuh"
 #include "cuda/memory.cuh"
 #include "cuda/sync.cuh"
 #include "norm/layout.h"
@@ -185,12 +184,11 @@ class Row {
       }
     };
     if (F::kGeneral && layout.cluster > 1) {
-      const auto cluster = cooperative_groups::this_cluster();
-      cluster.sync();
+      cuda::sync_cluster();
       for (int i = 0; i < layout.cluster; ++i) {
-        add_block(cluster.map_shared_rank(squares, i), cluster.map_shared_rank(largest, i));
+        add_block(cuda::in_block(squares, i), cuda::in_block(largest, i));
       }
-      cluster.sync();  // No block may end while another reads its shared memory.
+      cuda::sync_cluster();  // No block may end while another reads its shared memory.
     } else {
       __syncthreads();
       add_block(squares, largest);

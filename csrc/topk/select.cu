@@ -1,8 +1,7 @@
 // topk. A long row is cut into chunks, and the k best values all lie in the k chunks with the best maxima.
 // So a cluster streams the row once for the maxima, and its first block picks the best chunks and then
 // the best values in those. Neither list's length depends on the data.
-#include <cooperative_groups.h>
-
+#include "cuda/cluster.cuh"
 #include "cuda/launch.h"
 #include "cuda/memory.cuh"
 #include "topk/radix.cuh"
@@ -123,7 +122,7 @@ struct Candidates {
   }
 };
 
-constexpr int kMaxChunks = 1 << 15, kLoadsInFlight = 4, kMaxClusterLog2 = 3;
+constexpr int kLoadsInFlight = 4, kMaxClusterLog2 = 3;
 // What the whole grid brings into L2 ahead of the dependency wait.
 constexpr int kPrefetchBytes = 4 << 20;
 
@@ -179,7 +178,6 @@ __global__ void __launch_bounds__(kMaxThreads)
   __shared__ Radix radix;
   __shared__ uint2 ranges[kMaxWarps];  // Each warp's least maximum less 1, and its largest.
   extern __shared__ __align__(16) uint32_t maxima[];
-  const auto cluster = cooperative_groups::this_cluster();
   const int64_t index = blockIdx.x >> layout.cluster_log2;
   const int rank = blockIdx.x & ((1 << layout.cluster_log2) - 1), warps = blockDim.x / 32;
   radix.init();
@@ -188,14 +186,14 @@ __global__ void __launch_bounds__(kMaxThreads)
        at += 8 * blockDim.x << layout.cluster_log2) {
     cuda::prefetch_line(whole.data + at);
   }
-  if (layout.cluster_log2) cluster.sync();  // The first block must have started before others write to it.
+  if (layout.cluster_log2) cuda::sync_cluster();  // The first block must have started before others write to it.
   cuda::wait_for_inputs();
   cuda::release_next_kernel();
 
   const auto [length, bad] = RowLength::of(p, index);
   const auto row = Row<kType>::of(p.x.row(index), length);
-  find_maxima(row, layout, rank, cluster.map_shared_rank(maxima, 0), cluster.map_shared_rank(ranges, 0) + rank * warps);
-  layout.cluster_log2 ? cluster.sync() : __syncthreads();
+  find_maxima(row, layout, rank, cuda::in_block(maxima, 0), cuda::in_block(ranges, 0) + rank * warps);
+  layout.cluster_log2 ? cuda::sync_cluster() : __syncthreads();
   if (rank > 0) return;
 
   const int k = lesser(p.k, length);
@@ -232,10 +230,11 @@ void launch_long_rows(const SelectParams& p, Gpu gpu) {
   const cuda::Limits& device = cuda::limits(gpu.index);
   const int vectors = p.columns / kWidth + 2, k = lesser(p.k, p.columns);
   // Larger chunks mean fewer maxima but more candidates, and a candidate costs a few times as much.
+  const int most_chunks = device.hopper ? 1 << 15 : 1 << 14;  // What shared memory holds.
   Layout layout{};
   const auto chunks = [&] { return (vectors >> layout.chunk_log2) + 1; };
   const auto candidates = [&] { return k * kWidth << layout.chunk_log2; };
-  while (layout.chunk_log2 < 5 && (chunks() > 4 * candidates() || chunks() > kMaxChunks + 4)) ++layout.chunk_log2;
+  while (layout.chunk_log2 < 5 && (chunks() > 4 * candidates() || chunks() > most_chunks + 4)) ++layout.chunk_log2;
   layout.slack = k / 4;
 
   const int longest = greater(chunks(), lesser(candidates(), p.columns));

@@ -188,7 +188,7 @@ class Math {
 
   __device__ __forceinline__ void clear_sums() {
 #pragma unroll
-    for (float& sum : sums) sum = 0;
+    for (int i = 0; i < C::kValueDim / 2 + 4 * C::kSumsWeights; ++i) sums[i] = 0;
   }
 
   // Rows pass through shared memory, 64 columns at a time, to leave in whole lines.
