@@ -86,13 +86,19 @@ class Case(ABC):
         return torch.randn(shape, dtype=drawn, device=self.device).to(dtype)
 
 
-def tuned(ours: Builder) -> Contestant:
-    """Our attention op with the tactic that `autotune` picks."""
-    contestant = ours()
-    first = contestant.launches[0]
-    assert isinstance(first, partial)
-    tactic = fi.autotune(first.func, *first.args, **first.keywords, progress=False)
-    return Contestant([partial(launch, tactic=tactic) for launch in contestant.launches], contestant.check)
+def attention_yardsticks(ours: Builder) -> dict[str, Builder]:
+    """Our attention op with the tactic that `autotune` picks, and with `batch_invariant`."""
+
+    def given(contestant: Contestant, **keywords: Any) -> Contestant:
+        return Contestant([partial(launch, **keywords) for launch in contestant.launches], contestant.check)
+
+    def tuned() -> Contestant:
+        contestant = ours()
+        first = contestant.launches[0]
+        assert isinstance(first, partial)
+        return given(contestant, tactic=fi.autotune(first.func, *first.args, **first.keywords, progress=False))
+
+    return {"tuned": tuned, "invariant": lambda: given(ours(), batch_invariant=True)}
 
 
 def h100_limit_us(bytes_moved: int, flops: int = 0, bytes_per_us: float = READ_BYTES_PER_US) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import torch_fi_ops as fi
-from benchmarks.case import Builder, Case, Contestant, Spec, check_rows, h100_limit_us, tuned
+from benchmarks.case import Builder, Case, Contestant, Spec, check_rows, h100_limit_us, attention_yardsticks
 from benchmarks.peers import decode as peers
 from torch_fi_ops import reference
 
@@ -21,6 +21,10 @@ class Inputs:
     k_cache: torch.Tensor
     v_cache: torch.Tensor
     out: torch.Tensor
+
+
+def query_dtype(kv_dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if kv_dtype.itemsize == 1 else kv_dtype
 
 
 def shuffled_pages(seq_lens: torch.Tensor, page_size: int, table_len: int) -> tuple[torch.Tensor, ...]:
@@ -98,7 +102,7 @@ class Decode(Case):
         }
 
     def yardsticks(self) -> dict[str, Builder]:
-        return {"tuned": partial(tuned, self.ours)}
+        return attention_yardsticks(self.ours)
 
     def reset(self) -> None:
         self.sets[0].out.fill_(math.nan)
@@ -116,7 +120,7 @@ class Decode(Case):
 
     def _make_inputs(self) -> Inputs:
         tokens = (self.batch, self.q_len) if self.q_len > 1 else (self.batch,)
-        q = self.randn(*tokens, self.q_heads, self.head_dim)
+        q = self.randn(*tokens, self.q_heads, self.head_dim, dtype=query_dtype(self.kv_dtype))
         shape = (len(self.page_ids), self.page_size, self.kv_heads, self.head_dim)
         k_cache, v_cache = (self.randn(*shape, dtype=self.kv_dtype) for _ in range(2))
         return Inputs(q, k_cache, v_cache, torch.empty_like(q))

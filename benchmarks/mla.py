@@ -6,7 +6,7 @@ import torch
 
 import torch_fi_ops as fi
 from benchmarks.case import Builder, Contestant, Spec, h100_limit_us
-from benchmarks.decode import Decode, Inputs
+from benchmarks.decode import Decode, Inputs, query_dtype
 from benchmarks.peers import mla as peers
 
 
@@ -47,7 +47,7 @@ class Mla(Decode):
 
     def _make_inputs(self) -> Inputs:
         tokens = (self.batch, self.q_len) if self.q_len > 1 else (self.batch,)
-        q = self.randn(*tokens, self.q_heads, self.head_dim)
+        q = self.randn(*tokens, self.q_heads, self.head_dim, dtype=query_dtype(self.kv_dtype))
         cache = self.randn(len(self.page_ids), self.page_size, 1, self.head_dim, dtype=self.kv_dtype)
         return Inputs(q, cache, cache[..., : self.value_dim], q.new_empty(*q.shape[:-1], self.value_dim))
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 import torch_fi_ops as fi
-from benchmarks.case import Builder, Case, Contestant, Spec, check_rows, h100_limit_us, offsets, tuned
-from benchmarks.decode import TOLERANCE, Inputs, shuffled_pages
+from benchmarks.case import Builder, Case, Contestant, Spec, check_rows, h100_limit_us, offsets, attention_yardsticks
+from benchmarks.decode import TOLERANCE, Inputs, query_dtype, shuffled_pages
 from benchmarks.peers import prefill as peers
 from torch_fi_ops import reference
 
@@ -66,7 +66,7 @@ class Prefill(Case):
         }
 
     def yardsticks(self) -> dict[str, Builder]:
-        return {"tuned": partial(tuned, self.ours)}
+        return attention_yardsticks(self.ours)
 
     def reset(self) -> None:
         self.sets[0].out.fill_(math.nan)
@@ -95,7 +95,7 @@ class Prefill(Case):
         return partial(op, s.q, s.k_cache, s.v_cache, *requests, max(self.q_lens), **self.options, **keywords)
 
     def _make_inputs(self, slots: tuple[int, ...]) -> Inputs:
-        q = self.randn(sum(self.q_lens), self.q_heads, self.head_dim)
+        q = self.randn(sum(self.q_lens), self.q_heads, self.head_dim, dtype=query_dtype(self.kv_dtype))
         k, v = (
             self.randn(*slots, self.kv_heads, dim, dtype=self.kv_dtype)
             for dim in (self.head_dim, self.value_dim)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import Result
+from benchmarks.harness import OURS, Result
 
 NAME_WIDTH = 32
 COLUMN_WIDTH = 11
@@ -50,6 +50,8 @@ def print_footer(family: Sequence[Result]) -> None:
             _cell(summary["share_of_limit"].get(key), "{:.0%}"),
         ]
         _print_line(label, [""] * len(columns) + ratios)
+    relative = summary["time_over_ours"]
+    _print_line("time over ours, geometric mean", [_cell(relative.get(c), "{:.2f}x") for c in columns])
     if summary["host_us"]:
         _print_line(
             "host time of an eager call", [_cell(summary["host_us"].get(c), "{:.1f}") for c in columns]
@@ -64,7 +66,11 @@ def print_footer(family: Sequence[Result]) -> None:
 
 def summarize(family: Sequence[Result]) -> dict[str, Any]:
     host = {name: [r.host_us[name] for r in family if name in r.host_us] for name in family[0].columns}
+    relative = {
+        name: [r.us[name] / r.us[OURS] for r in family if name in r.us and OURS in r.us] for name in family[0].columns
+    }
     return {
+        "time_over_ours": {name: statistics.geometric_mean(each) for name, each in relative.items() if each},
         "speedup": _spread([result.speedup for result in family]),
         "share_of_limit": _spread([result.share_of_limit for result in family]),
         "host_us": {name: statistics.median(times) for name, times in host.items() if times},

@@ -6,6 +6,7 @@
 #include <set>
 #include <vector>
 
+#include "attention/counters.h"
 #include "attention/prefill/jobs.h"
 #include "attention/schedule.h"
 
@@ -34,6 +35,7 @@ struct Piece {
   Sharers sharers;
 };
 
+template <bool kInLeaves>
 void check_batch(const Params& p, const Tiling& t, int blocks) {
   std::vector<Request> requests;
   std::vector<int64_t> starts = {0};
@@ -44,17 +46,23 @@ void check_batch(const Params& p, const Tiling& t, int blocks) {
 
   std::map<std::pair<int, int>, std::vector<Piece>> units;
   for (int block = 0, index = 0; block < blocks; ++block) {
-    const Run run = Run::of(starts.back(), Divisor(blocks), block);
-    CHECK(run.end - run.begin <= starts.back() / blocks + 1);
+    const auto run = Run<kInLeaves>::of(starts.back(), Divisor(blocks), block);
+    CHECK(run.end - run.begin <= greater<int64_t>(starts.back() / blocks + 1, kInLeaves ? 2 * kLeastLeafSteps : 0));
     if (run.begin == run.end) continue;
     while (starts[index + 1] <= run.begin) ++index;
     Segment s = run.first(t, requests[index], index, starts[index]);
     int parts[3] = {};
+    const int64_t first_position = s.position;
+    int64_t last_part = first_position;
     do {
       if (s.empty()) continue;
+      if (part_of(t, s) != kWhole) last_part = s.position;
+      const int steps = t.steps(s.request), leaf = leaf_steps(steps);
+      CHECK(!kInLeaves || (s.first_step % leaf == 0 && (s.end_step % leaf == 0 || s.end_step == steps)));
       units[{s.index, s.unit}].push_back({block, s, run.sharers(t, s)});
       ++parts[part_of(t, s)];
     } while (run.advance(p, t, requests, s));
+    CHECK(last_part == first_position || last_part == s.position);
     CHECK(parts[kFirstPart] <= 1 && parts[kLaterPart] <= 1);
   }
 
@@ -142,7 +150,9 @@ int main() {
     }
     p.seq_lens = view(lengths);
     if (draw(0, 1)) p.cu_seqlens_q = view(offsets), p.q_tokens = offsets.back() + draw(1, 9);
-    check_batch(p, {draw(3, 4), draw(0, 2), draw(4, 7), draw(1, 4)}, draw(1, 192));
+    const Tiling tiling{draw(3, 4), draw(0, 2), draw(4, 7), draw(1, 4)};
+    check_batch<false>(p, tiling, draw(1, kMaxBlocks));
+    check_batch<true>(p, tiling, draw(1, kMaxBlocks));
     check_jobs(p, {prefill::kRowsLog2, 0, draw(6, 7)}, draw(1, 192), 1 << draw(0, 6));
 
     const Divisor divisor(1 + draw_up_to_bits(30));

@@ -97,7 +97,7 @@ def test_bad_calls_are_refused(device):
         fi.autotune(fi.paged_decode, **call.arguments, batch_size=0)
     with pytest.raises(ValueError, match="paged_decode: softcap is -1"):
         fi.autotune(fi.paged_decode, **call.arguments, softcap=-1.0)
-    with pytest.raises(ValueError, match="seq_lens|lengths"):
+    with pytest.raises(ValueError, match=r"seq_lens|lengths"):
         fi.autotune(fi.paged_decode, **call.arguments | {"seq_lens": call.arguments["seq_lens"] - 1})
 
 

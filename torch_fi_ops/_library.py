@@ -1,5 +1,6 @@
 """Loads the kernels, and defines the ops that they implement."""
 
+import ctypes
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,13 @@ if not _PATH.exists():
 
 _library = torch.library.Library("fi", "DEF")
 torch.ops.load_library(str(_PATH))
+
+
+def architectures() -> str:
+    """The GPU code that the build holds, in nvcc's names: `sm_80` is machine code, and `compute_80` PTX."""
+    function = ctypes.CDLL(str(_PATH)).fi_architectures
+    function.restype = ctypes.c_char_p
+    return function().decode()
 
 
 def writes_only(*args: Any, **kwargs: Any) -> None:

@@ -15,7 +15,10 @@ _OPTIONS = (
     "Tensor? k_scale=None, Tensor? v_scale=None"
 )
 _PAGED_OPTIONS = f"{_OPTIONS}, Tensor? kv_starts=None"
-_PLUMBING = "Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, SymInt tactic=0"
+_PLUMBING = (
+    "Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, bool batch_invariant=False, "
+    "SymInt tactic=0"
+)
 
 
 def _last_size_of_v(k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> int:
@@ -68,6 +71,7 @@ def paged_decode(
     out: Tensor | None = None,
     lse: Tensor | None = None,
     return_lse: bool = False,
+    batch_invariant: bool = False,
     tactic: int = 0,
 ) -> Any:
     """Attends each request's newest token, or its last few, to the keys in its pages.
@@ -89,6 +93,7 @@ def paged_decode(
         out: `[..., Hq, Dv]`, to hold the result.
         lse: fp32 `q.shape[:-1]`, to hold the natural log of each softmax's sum, sink included.
         return_lse: Whether to return `lse` too.
+        batch_invariant: Makes a request's bits independent of its batch, the table's width and `tactic`.
         tactic: 0 lets the op choose its tiles and grid. Other values come from `autotune`.
 
     Returns:
@@ -96,7 +101,7 @@ def paged_decode(
     """
     options = _options(scale, window_left, softcap, sinks, k_scale, v_scale, kv_starts)
     args = (q, k_cache, v_cache, block_tables, seq_lens)
-    return _attend(torch.ops.fi.paged_decode, args, options, workspace, out, lse, return_lse, tactic)
+    return _attend(torch.ops.fi.paged_decode, args, options, workspace, out, lse, return_lse, batch_invariant, tactic)
 
 
 def paged_prefill(
@@ -120,6 +125,7 @@ def paged_prefill(
     out: Tensor | None = None,
     lse: Tensor | None = None,
     return_lse: bool = False,
+    batch_invariant: bool = False,
     tactic: int = 0,
 ) -> Any:
     """`paged_decode` for requests with any number of query tokens each: prompts, chunks or single tokens.
@@ -135,7 +141,7 @@ def paged_prefill(
     """
     options = _options(scale, window_left, softcap, sinks, k_scale, v_scale, kv_starts) | {"causal": causal}
     args = (q, k_cache, v_cache, block_tables, seq_lens, cu_seqlens_q, max_q_len)
-    return _attend(torch.ops.fi.paged_prefill, args, options, workspace, out, lse, return_lse, tactic)
+    return _attend(torch.ops.fi.paged_prefill, args, options, workspace, out, lse, return_lse, batch_invariant, tactic)
 
 
 def ragged_prefill(
@@ -157,6 +163,7 @@ def ragged_prefill(
     out: Tensor | None = None,
     lse: Tensor | None = None,
     return_lse: bool = False,
+    batch_invariant: bool = False,
     tactic: int = 0,
 ) -> Any:
     """`paged_prefill` on keys and values that are in no cache, but packed like the queries.
@@ -171,7 +178,7 @@ def ragged_prefill(
     """
     options = _options(scale, window_left, softcap, sinks, k_scale, v_scale, None) | {"causal": causal}
     args = (q, k, v, cu_seqlens_q, cu_seqlens_k, max_q_len)
-    return _attend(torch.ops.fi.ragged_prefill, args, options, workspace, out, lse, return_lse, tactic)
+    return _attend(torch.ops.fi.ragged_prefill, args, options, workspace, out, lse, return_lse, batch_invariant, tactic)
 
 
 def mla_decode(
@@ -191,6 +198,7 @@ def mla_decode(
     out: Tensor | None = None,
     lse: Tensor | None = None,
     return_lse: bool = False,
+    batch_invariant: bool = False,
     tactic: int = 0,
 ) -> Any:
     """Multi-head latent attention in its absorbed form: all heads share one cached row per token.
@@ -214,7 +222,7 @@ def mla_decode(
     options = {"value_dim": value_dim, "sinks": sinks, "k_scale": k_scale, "v_scale": v_scale}
     options |= {"cu_seqlens_q": cu_seqlens_q, "max_q_len": max_q_len}
     args = (q, kv_cache, block_tables, seq_lens, scale)
-    return _attend(torch.ops.fi.mla_decode, args, options, workspace, out, lse, return_lse, tactic)
+    return _attend(torch.ops.fi.mla_decode, args, options, workspace, out, lse, return_lse, batch_invariant, tactic)
 
 
 def _options(*values: Any) -> dict[str, Any]:
@@ -230,14 +238,16 @@ def _attend(
     out: Tensor | None,
     lse: Tensor | None,
     return_lse: bool,
+    batch_invariant: bool,
     tactic: int,
 ) -> Any:
     if return_lse and lse is None:
         lse = args[0].new_empty(args[0].shape[:-1], dtype=torch.float32)
+    options = options | {"batch_invariant": batch_invariant, "tactic": tactic}
     if workspace is not None:
         options = options | {"scratch": workspace.scratch, "counters": workspace.counters}
     if out is None:
-        out = op.default(*args, **options, lse=lse, tactic=tactic)
+        out = op.default(*args, **options, lse=lse)
     else:
-        op.out(*args, **options, lse=lse, tactic=tactic, out=out)
+        op.out(*args, **options, lse=lse, out=out)
     return (out, lse) if return_lse else out

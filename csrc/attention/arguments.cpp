@@ -166,6 +166,8 @@ void Arguments::options(const Options& options) {
     call_.fail("tactic is ", options.tactic, ", but must be from 0 to ", Tactic::kCount - 1);
   }
   p_.tactic = Tactic::of(options.tactic);
+  p_.batch_invariant = options.batch_invariant;
+  if (p_.batch_invariant) p_.tactic.shape = Tactic::Shape::chosen;  // The rest of a tactic moves no bit then.
 }
 
 Tensor Arguments::run(const Results& results) {

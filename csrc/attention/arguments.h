@@ -11,6 +11,7 @@ struct Options {
   int64_t window_left;
   double softcap;
   const MaybeTensor &sinks, &k_scale, &v_scale, &kv_starts;
+  bool batch_invariant;
   int64_t tactic;
 };
 

@@ -9,6 +9,9 @@ constexpr int kMaxBlocks = 288;
 // An item is a few columns of one row of a partial result, with the row's softmax statistics.
 constexpr int kMaxItems = 4096, kWordsPerItem = 6;
 
+// A batch-invariant call posts tallies, each in the place of several items.
+FI_HD constexpr int items_per_tally(int columns) { return columns / 2; }
+
 struct Counters {
   // Each word that is counted on has a 32-byte sector to itself.
   static constexpr int kSector = 8, kHeader = kSector * (kMaxBlocks + 1);
@@ -16,11 +19,11 @@ struct Counters {
   uint32_t* words;
   int items;  // Per mailbox. A multiple of 4.
 
-  static int64_t size(int blocks, int items) { return kHeader + int64_t{blocks} * 2 * items * kWordsPerItem; }
+  static int64_t size(int mailboxes, int items) { return kHeader + int64_t{mailboxes} * items * kWordsPerItem; }
 
   FI_HD uint32_t* started() const { return words; }
   FI_HD uint32_t* handshake(int block) const { return words + kSector * (block + 1); }
-  // There are two per block. One holds every item's columns, and then every item's statistics.
+  // There are two per block, and after those perhaps a third. One holds every item's columns, and then every item's statistics.
   FI_HD uint32_t* mailbox(int index) const {
     return words + unsigned(kHeader + index * items * kWordsPerItem);
   }

@@ -5,11 +5,14 @@
 
 namespace fi::attention {
 
-WorkspaceSize workspace_size_cuda(int device) { return {4096, Counters::size(most_blocks(device), kMaxItems)}; }
+WorkspaceSize workspace_size_cuda(int device) {
+  // Only the portable code's shared memory is too small for the largest running total.
+  return {4096, Counters::size(most_blocks(device) * (cuda::limits(device).hopper ? 2 : 3), kMaxItems)};
+}
 
 void attend_cuda(const Params& p, const std::function<uint32_t*(int64_t)>& counters, Gpu gpu) {
   const auto run = [&](auto l, auto attend) {
-    l.grid.counters.words = counters(Counters::size(l.grid.blocks(), l.grid.counters.items));
+    l.grid.counters.words = counters(Counters::size(l.grid.mailboxes(), l.grid.counters.items));
     attend(p, l, gpu);
   };
   if constexpr (cuda::kWithHopper) {

@@ -14,8 +14,12 @@ struct Grid {
   Counters counters;
   Divisor teams;
   int team_log2;
+  // Where a batch-invariant block keeps its running total: at this offset in its dynamic shared memory, or if
+  // it is negative, in a third mailbox.
+  int total_offset = 0;
 
   int blocks() const { return teams.value << team_log2; }
+  int mailboxes() const { return blocks() * (total_offset < 0 ? 3 : 2); }
 };
 
 inline int most_blocks(int device) { return lesser(cuda::limits(device).multiprocessors, kMaxBlocks); }

@@ -92,30 +92,29 @@ struct Mailbox {
   }
 };
 
-// The mailboxes of a unit's parts, in the order of their keys. All but the first are evenly spaced.
-struct Senders {
-  int count, first, origin, spacing;
-
-  __device__ int mailbox(int rank) const { return rank == 0 ? first : origin + rank * spacing; }
-};
-
-// Gathers one item from the mailboxes of a unit's sharers, with `lanes` neighbouring threads.
-template <int kColumns>
-class Collector {
+// How partial results are posted and summed, unless the call is batch-invariant.
+template <int kItemColumns>
+struct FloatPost {
+  static constexpr int kColumns = kItemColumns;
   using Sum = Partial<kColumns>;
+  using Letter = Mail;
+  using Box = Mailbox;
 
- public:
-  static constexpr int kBatch = 4;  // Mailboxes that a thread reads at once.
+  static __device__ __forceinline__ Mail letter(const Sum& sum) { return Mail::of(sum); }
+  static __device__ __forceinline__ Mail nothing() { return Mail::nothing(kColumns); }
 
-  static __device__ int lanes_log2(const Senders& senders) { return lesser(32 - __clz((senders.count - 1) / kBatch), 5); }
+  template <int kCount>
+  static __device__ __forceinline__ void add(Sum& all, const Mail (&mail)[kCount]) {
+    Sum parts[kCount + 1] = {all};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) mail[i].open(parts[i + 1]);
+    all = Sum::total(parts);
+  }
 
-  // For the whole warp. Each of an item's lanes gets the total. Threads without an item pass no senders.
-  static __device__ __forceinline__ Sum total(const Counters& counters, Senders senders, int item, int lanes) {
-    Sum all;
-#pragma unroll 1
-    for (int rank = threadIdx.x & (lanes - 1); rank < senders.count; rank += kBatch * lanes) {
-      add_batch(counters, senders, item, rank, lanes, all);
-    }
+  static __device__ void spoil(Sum& all) { all.weight = NAN; }
+
+  // The total over a power of two of neighbouring lanes.
+  static __device__ __forceinline__ Sum across_lanes(Sum all, int lanes) {
     if (lanes == 1) return all;
     float highest = all.reference;
 #pragma unroll
@@ -130,6 +129,35 @@ class Collector {
     }
     return all;
   }
+};
+
+// The mailboxes of a unit's parts, in the order of their keys. All but the first are evenly spaced.
+struct Senders {
+  int count, first, origin, spacing;
+
+  __device__ int mailbox(int rank) const { return rank == 0 ? first : origin + rank * spacing; }
+};
+
+// Gathers one item from the mailboxes of a unit's sharers, with `lanes` neighbouring threads.
+template <class Post>
+class Collector {
+  using Sum = typename Post::Sum;
+  using Box = typename Post::Box;
+
+ public:
+  static constexpr int kBatch = 4;  // Mailboxes that a thread reads at once.
+
+  static __device__ int lanes_log2(const Senders& senders) { return lesser(32 - __clz((senders.count - 1) / kBatch), 5); }
+
+  // For the whole warp. Each of an item's lanes gets the total. Threads without an item pass no senders.
+  static __device__ __forceinline__ Partial<Post::kColumns> total(const Counters& counters, Senders senders, int item, int lanes) {
+    Sum all;
+#pragma unroll 1
+    for (int rank = threadIdx.x & (lanes - 1); rank < senders.count; rank += kBatch * lanes) {
+      add_batch(counters, senders, item, rank, lanes, all);
+    }
+    return Post::across_lanes(all, lanes);
+  }
 
  private:
   // Several seconds. Only counters that two launches share at once can run this out, and give NaN.
@@ -139,14 +167,14 @@ class Collector {
 
   static __device__ __forceinline__ void add_batch(const Counters& counters, Senders senders, int item, int first_rank,
                                                    int stride, Sum& all) {
-    Mailbox boxes[kBatch];
-    Mail mail[kBatch];
+    Box boxes[kBatch];
+    typename Post::Letter mail[kBatch];
     bool exists[kBatch], missing[kBatch];
-    const Mail nothing = Mail::nothing(kColumns);
+    const auto nothing = Post::nothing();
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int rank = first_rank + i * stride;
-      boxes[i] = Mailbox::of(counters, senders.mailbox(rank), item);
+      boxes[i] = Box::of(counters, senders.mailbox(rank), item);
       missing[i] = exists[i] = rank < senders.count;
       mail[i] = nothing;
     }
@@ -163,23 +191,21 @@ class Collector {
       for (int i = 0; i < kBatch; ++i) waiting |= missing[i] = !mail[i].arrived();
       if (waiting && polls < kMaxPolls - kEagerPolls) __nanosleep(300);
     } while (waiting && --polls);
-    Sum parts[kBatch + 1] = {all};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      mail[i].open(parts[i + 1]);
       if (exists[i]) boxes[i].write({});
     }
-    all = Sum::total(parts);
-    if (waiting) all.weight = NAN;
+    Post::add(all, mail);
+    if (waiting) Post::spoil(all);
   }
 };
 
 // Merges the items from `first` to `end` of a unit. Row i of the unit goes to `destination(i)`.
 // `thread` numbers the block's threads, in whole warps.
-template <int kThreads, class Items, class Destinations>
+template <int kThreads, class Items, class Post = FloatPost<Items::kColumns>, class Destinations>
 __device__ __forceinline__ void merge_items(const Params& p, const Counters& counters, Senders senders, int first,
                                             int end, int thread, Destinations destination) {
-  using Gather = Collector<Items::kColumns>;
+  using Gather = Collector<Post>;
   // As many lanes to an item as have mail to read, but no more than keep all items to one pass.
   const int lanes_log2 = clamp(__clz(greater(end - first - 1, 0)) - __clz(kThreads) - 1, 0, Gather::lanes_log2(senders));
 #pragma unroll 1

@@ -12,11 +12,11 @@ template <class... Out>
 Result<Out...> paged_decode(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_tables, Tensor seq_lens,
                             std::optional<double> scale, int64_t window_left, double softcap,
                             MaybeTensor sinks, MaybeTensor k_scale, MaybeTensor v_scale,
-                            MaybeTensor kv_starts, MaybeTensor lse, MaybeTensor scratch, MaybeTensor counters, int64_t tactic, Out... out) {
+                            MaybeTensor kv_starts, MaybeTensor lse, MaybeTensor scratch, MaybeTensor counters, bool batch_invariant, int64_t tactic, Out... out) {
   Arguments a("paged_decode", q, false);
   a.paged_keys(k_cache, v_cache);
   a.paged_requests(block_tables, seq_lens);
-  a.options({scale, window_left, softcap, sinks, k_scale, v_scale, kv_starts, tactic});
+  a.options({scale, window_left, softcap, sinks, k_scale, v_scale, kv_starts, batch_invariant, tactic});
   return Result<Out...>(a.run({MaybeTensor(out...), lse, scratch, counters}));
 }
 
@@ -25,12 +25,12 @@ Result<Out...> paged_prefill(Tensor q, Tensor k_cache, Tensor v_cache, Tensor bl
                              Tensor cu_seqlens_q, int64_t max_q_len, bool causal, std::optional<double> scale,
                              int64_t window_left, double softcap, MaybeTensor sinks, MaybeTensor k_scale,
                              MaybeTensor v_scale, MaybeTensor kv_starts, MaybeTensor lse, MaybeTensor scratch,
-                             MaybeTensor counters, int64_t tactic, Out... out) {
+                             MaybeTensor counters, bool batch_invariant, int64_t tactic, Out... out) {
   Arguments a("paged_prefill", q, true);
   a.paged_keys(k_cache, v_cache);
   a.paged_requests(block_tables, seq_lens);
   a.packing(cu_seqlens_q, max_q_len, causal);
-  a.options({scale, window_left, softcap, sinks, k_scale, v_scale, kv_starts, tactic});
+  a.options({scale, window_left, softcap, sinks, k_scale, v_scale, kv_starts, batch_invariant, tactic});
   return Result<Out...>(a.run({MaybeTensor(out...), lse, scratch, counters}));
 }
 
@@ -38,12 +38,12 @@ template <class... Out>
 Result<Out...> ragged_prefill(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k,
                               int64_t max_q_len, bool causal, std::optional<double> scale,
                               int64_t window_left, double softcap, MaybeTensor sinks, MaybeTensor k_scale,
-                              MaybeTensor v_scale, MaybeTensor lse, MaybeTensor scratch, MaybeTensor counters, int64_t tactic, Out... out) {
+                              MaybeTensor v_scale, MaybeTensor lse, MaybeTensor scratch, MaybeTensor counters, bool batch_invariant, int64_t tactic, Out... out) {
   Arguments a("ragged_prefill", q, true);
   a.ragged_keys(k, v);
   a.ragged_requests(cu_seqlens_k);
   a.packing(cu_seqlens_q, max_q_len, causal);
-  a.options({scale, window_left, softcap, sinks, k_scale, v_scale, std::nullopt, tactic});
+  a.options({scale, window_left, softcap, sinks, k_scale, v_scale, std::nullopt, batch_invariant, tactic});
   return Result<Out...>(a.run({MaybeTensor(out...), lse, scratch, counters}));
 }
 
@@ -51,7 +51,7 @@ template <class... Out>
 Result<Out...> mla_decode(Tensor q, Tensor kv_cache, Tensor block_tables, Tensor seq_lens, double scale,
                           int64_t value_dim, MaybeTensor cu_seqlens_q, std::optional<int64_t> max_q_len,
                           MaybeTensor sinks, MaybeTensor k_scale, MaybeTensor v_scale, MaybeTensor lse,
-                          MaybeTensor scratch, MaybeTensor counters, int64_t tactic, Out... out) {
+                          MaybeTensor scratch, MaybeTensor counters, bool batch_invariant, int64_t tactic, Out... out) {
   Arguments a("mla_decode", q, cu_seqlens_q.has_value());
   if (cu_seqlens_q.has_value() != max_q_len.has_value()) {
     a.call().fail(
@@ -61,7 +61,7 @@ Result<Out...> mla_decode(Tensor q, Tensor kv_cache, Tensor block_tables, Tensor
   a.latent_keys(kv_cache, value_dim);
   a.paged_requests(block_tables, seq_lens);
   if (cu_seqlens_q) a.packing(*cu_seqlens_q, *max_q_len, true);
-  a.options({scale, -1, 0, sinks, k_scale, v_scale, std::nullopt, tactic});
+  a.options({scale, -1, 0, sinks, k_scale, v_scale, std::nullopt, batch_invariant, tactic});
   return Result<Out...>(a.run({MaybeTensor(out...), lse, scratch, counters}));
 }
 

@@ -47,7 +47,7 @@ struct Params {
 
   float scale, softcap;
   int window_left;  // kMaxKeys for no window.
-  bool causal;
+  bool causal, batch_invariant;
   bool latent;  // MLA: `v` is `k`, and there is no window, soft cap or `kv_starts`.
   DType dtype, cache_dtype;
   bool q_aligned, out_aligned, cache_aligned;  // To 4, 4 and 16 bytes.

@@ -5,6 +5,7 @@
 #include "attention/merge.cuh"
 #include "attention/plan.cuh"
 #include "attention/roll_call.cuh"
+#include "attention/tally_post.cuh"
 
 namespace fi::attention {
 
@@ -13,11 +14,11 @@ namespace fi::attention {
 // works out its addresses from it before it waits. In the rare case that the guess was wrong, all start over.
 //
 // `Items` says how a row of the output is cut into items. The plan keeps `kKept` requests at hand.
-template <int kThreads, class Items, int kKept = kThreads>
+template <int kThreads, class Items, bool kInvariant, int kKept = kThreads>
 class Persistent {
  public:
   struct Shared {
-    Plan<kThreads, kKept> plan;
+    Plan<kThreads, kKept, kInvariant> plan;
     RollCall roll_call;
     Segment parked[kThreads / 32];
   };
@@ -26,10 +27,13 @@ class Persistent {
       : p(p), grid(grid), t(grid.tiling), plan(shared.plan), roll_call(shared.roll_call), parking(shared.parked) {}
 
  protected:
+  using Post = std::conditional_t<kInvariant, TallyPost<Items::kColumns>, FloatPost<Items::kColumns>>;
+  using Sum = typename Post::Sum;
+
   const Params& p;
   const Grid& grid;
   const Tiling& t;
-  Plan<kThreads, kKept>& plan;
+  Plan<kThreads, kKept, kInvariant>& plan;
   const int warp = cuda::warp_index(), lane = threadIdx.x % 32;
   bool guessing = true;
 
@@ -97,9 +101,22 @@ class Persistent {
     return lesser(s.request.q_len * p.group.value, 1 << t.rows_log2) * Items::kPerRow << own_tiles_log2();
   }
 
-  __device__ __forceinline__ void post(Part part, int item, const Partial<Items::kColumns>& partial) const {
+  __device__ __forceinline__ void post(Part part, int item, const Sum& sum) const {
     const int box = member(blockIdx.x) * grid.teams.value + (blockIdx.x >> grid.team_log2);
-    Mailbox::of(grid.counters, 2 * box + part, item).write(Mail::of(partial));
+    Post::Box::of(grid.counters, 2 * box + part, item).write(Post::letter(sum));
+  }
+
+  // Writes an item of a whole unit, or posts one of a part.
+  __device__ __forceinline__ void deliver(Part part, const Destination& to, unsigned item, const Sum& sum) const {
+    part == kWhole ? to.write<Items>(p, item % Items::kPerRow, Post::across_lanes(sum, 1)) : post(part, item, sum);
+  }
+
+  // Where an item's tally over the segment's leaves so far is kept. It must be left cleared.
+  __device__ __forceinline__ auto running_total(uint8_t* dynamic_shared, unsigned item) const {
+    uint32_t* box = grid.total_offset < 0 ? grid.counters.mailbox(2 * gridDim.x + blockIdx.x)
+                                          : reinterpret_cast<uint32_t*>(dynamic_shared + grid.total_offset);
+    // Neighbouring rows take different banks.
+    return Post::Box::of(grid.counters, box, item ^ (item / Items::kPerRow % 2 * 4));
   }
 
  private:
@@ -115,7 +132,7 @@ class Persistent {
         const int box = 2 * (member(block) * grid.teams.value + teams.first), slice = ceil_div<unsigned>(items(s), teams.count);
         const int first = ((block >> grid.team_log2) - teams.first) * slice;
         const Senders senders{teams.count, box + kFirstPart, box + kLaterPart, 2};
-        merge_items<kThreads, Items>(p, grid.counters, senders, first, lesser(first + slice, items(s)), thread, [&](int unit_row) {
+        merge_items<kThreads, Items, Post>(p, grid.counters, senders, first, lesser(first + slice, items(s)), thread, [&](int unit_row) {
           const int row = unit_row >> own_tiles_log2();
           const Tile tile = Tile::of(p, t, s, member(block) + unit_row - (row << own_tiles_log2()));
           return Destination::of(p, s, QueryRow::of(p, s, tile, row));

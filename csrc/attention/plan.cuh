@@ -7,9 +7,9 @@
 namespace fi::attention {
 
 // In shared memory.
-template <int kThreads, int kKept>
+template <int kThreads, int kKept, bool kInLeaves>
 struct Plan {
-  Run run;
+  Run<kInLeaves> run;
   Segment first;
   int64_t warp_costs[kThreads / 32];
   Request requests[kKept];  // If the batch has no more than this.
@@ -42,7 +42,7 @@ struct Plan {
         if (i == warp) position += length;
         length += warp_costs[i];
       }
-      const Run mine = Run::of(length, blocks, block);
+      const auto mine = Run<kInLeaves>::of(length, blocks, block);
       if (mine.begin == mine.end) {
         if (threadIdx.x == 0) run = mine, first = {{}, 0, 0, mine.end, 0, 0};
       } else if (position <= mine.begin && mine.begin < position + cost) {

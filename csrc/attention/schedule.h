@@ -5,14 +5,27 @@
 // positions that stand for its fixed cost, and the line is cut into equal runs, one per block. The steps
 // that a run has of one unit are a segment. Only a run's first and last segments can be parts of a unit,
 // so no batch leaves more than two partial results per block.
+//
+// For batch invariance a unit is also cut into leaves, whose size follows from its own length. Each leaf is
+// summed afresh and then added to a `Tally`. It goes whole to the run that has its middle step.
 #pragma once
 
 #include "attention/params.h"
+#include "attention/tally.h"
 
 namespace fi::attention {
 
 // Splitting a unit this short would cost more in the merge than it saves.
 constexpr int kWholeSteps = 3;
+
+// No run is shorter than a leaf, so the blocks that share a unit are neighbours.
+constexpr int kLeastLeafSteps = 4;
+
+FI_HD int leaf_steps(int steps) {
+  int size = kLeastLeafSteps;
+  while (steps > size * kMostLeaves) size *= 2;
+  return size;
+}
 
 // A unit is 2^tiles_log2 tiles. A tile is 2^rows_log2 query rows of one KV head, ordered by token and then
 // by head within the group. A step is 2^keys_log2 keys.
@@ -75,11 +88,17 @@ struct Sharers {
 };
 
 // One block's share of the line.
+template <bool kInLeaves>
 struct Run {
   Line line;
   int64_t begin, end;
 
   static FI_HD Run of(int64_t length, const Divisor& blocks, int block) {
+    if (kInLeaves && length < kLeastLeafSteps * blocks.value) {
+      const int runs = greater(int(length) / kLeastLeafSteps, int(length > 0));
+      const auto start = [&](int run) { return run < runs ? unsigned(run * length) / runs : length; };
+      return {{length, runs}, start(block), start(block + 1)};
+    }
     const Line line{length, int(lesser<int64_t>(length, blocks.value))};
     return {line, line.start_of(block, blocks), line.start_of(block + 1, blocks)};
   }
@@ -92,7 +111,7 @@ struct Run {
     return s;
   }
 
-  // Moves to the next segment, which is never empty, if there is one. `requests[i]` gives a Request.
+  // Moves to the next segment if there is one. Only in leaves can it be empty. `requests[i]` gives a Request.
   template <class Requests>
   FI_HD bool advance(const Params& p, const Tiling& t, const Requests& requests, Segment& s) const {
     const int64_t position = s.position + t.steps(s.request) + t.spare;
@@ -107,13 +126,27 @@ struct Run {
   }
 
   FI_HD Sharers sharers(const Tiling& t, const Segment& s) const {
-    const int first = line.owner(s.position);
-    return {first, line.owner(s.position + t.steps(s.request) - 1) - first + 1};
+    int first_step = 0, last_step = t.steps(s.request) - 1;
+    if constexpr (kInLeaves) {
+      const int size = leaf_steps(last_step + 1);
+      first_step = lesser(size / 2, last_step), last_step = lesser((last_step & -size) + size / 2, last_step);
+    }
+    const int first = line.owner(s.position + first_step);
+    return {first, line.owner(s.position + last_step) - first + 1};
   }
 
  private:
   FI_HD void clip(const Tiling& t, Segment& s) const {
     const int steps = t.steps(s.request);
+    if constexpr (kInLeaves) {
+      const int size = leaf_steps(steps);
+      const auto cut = [&](int64_t at) {
+        const int step = clamp<int64_t>(at - s.position, 0, steps);
+        return step == steps ? steps : lesser((step + size / 2 - 1) & -size, steps);
+      };
+      s.first_step = cut(begin), s.end_step = cut(end);
+      return;
+    }
     s.first_step = greater<int64_t>(begin - s.position, 0);
     s.end_step = lesser<int64_t>(end - s.position, steps);
     if (steps <= kWholeSteps) s.end_step = s.first_step == 0 ? steps : 0;

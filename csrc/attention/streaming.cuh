@@ -55,9 +55,9 @@ struct Rows {
   }
 };
 
-template <int kThreads, class Items>
-class StreamingBlock : public Persistent<kThreads, Items> {
-  using Base = Persistent<kThreads, Items>;
+template <int kThreads, class Items, bool kInvariant>
+class StreamingBlock : public Persistent<kThreads, Items, kInvariant> {
+  using Base = Persistent<kThreads, Items, kInvariant>;
 
  protected:
   using Base::guessing, Base::lane, Base::p, Base::plan, Base::t;

@@ -6,6 +6,8 @@
 namespace fi::attention {
 
 constexpr int kMaxStages = 8;
+// What a kernel that the portable code or a batch-invariant call uses has besides its ring.
+constexpr int kMostStaticSharedBytes = 20 << 10;
 
 struct Streaming {
   Grid grid;
@@ -17,14 +19,24 @@ struct Streaming {
   cuda::CachePolicy policy;
 
   // Once the grid is set. An `exclusive` block keeps every other off its multiprocessor.
-  // A loader takes `loader_keys` of each step, and a step is `step_bytes` in all.
-  void choose(const Params& p, bool exclusive, int loader_keys, int step_bytes, int ring_bytes, bool read_once, int device) {
+  // A loader takes `loader_keys` of each step, and a step is `step_bytes` in all. `total_bytes` hold a running total.
+  void choose(const Params& p, bool exclusive, int loader_keys, int step_bytes, int ring_bytes, int total_bytes, bool read_once, int device) {
     const int step_keys = 1 << grid.tiling.keys_log2;
     lookup_steps = lesser<int64_t>((int64_t{31} * p.page_size.value + 1 - loader_keys) / step_keys + 1, 1024);
 
     constexpr int kPrefetchBytes = 128 << 10, kLeadBytes = 192 << 10;
-    stages = clamp(ring_bytes / step_bytes, 2, kMaxStages);
-    shared_bytes = greater(stages * step_bytes, exclusive ? cuda::limits(device).shared_per_multiprocessor / 2 : 0);
+    const cuda::Limits& limits = cuda::limits(device);
+    const int room = limits.shared_per_block - kMostStaticSharedBytes;
+    stages = lesser(clamp(ring_bytes / step_bytes, 2, kMaxStages), room / step_bytes);
+    shared_bytes = stages * step_bytes;
+    if (p.batch_invariant) {
+      constexpr int kRoomInPairs = 103 << 10;
+      const int with_total = shared_bytes + total_bytes;
+      const bool fits = with_total <= (exclusive ? room : lesser(room, kRoomInPairs));
+      grid.total_offset = fits ? shared_bytes : -1;
+      if (fits) shared_bytes = with_total;
+    }
+    if (exclusive && limits.hopper) shared_bytes = greater(shared_bytes, limits.shared_per_multiprocessor / 2);
     prefetch_steps = lesser(ceil_div(kPrefetchBytes, step_bytes), lookup_steps);
     short_prefetch_steps = lesser(greater(kPrefetchBytes / 2 / step_bytes, 1), lookup_steps);
     release_steps = exclusive ? INT32_MAX : ceil_div(kLeadBytes, step_bytes);

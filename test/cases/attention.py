@@ -155,6 +155,7 @@ def _paged_strategy(device, **more):
             "scale": st.sampled_from([None, 0.02, 0.25, -0.1, 0.0]),
             "window_left": st.just(-1) | st.sampled_from([0, 1, 15, 16, 64, 200, 2**31 - 1, 2**40]),
             "softcap": st.sampled_from([0.0, 0.0, 1.5, 30.0]),
+            "batch_invariant": st.sampled_from([False, False, False, True]),
             **more,
         }
     )
@@ -285,6 +286,8 @@ _FULL = {
     "v_scale": "one",
     "kv_starts": torch.int32,
     "lse": True,
+    "batch_invariant": False,
+    "tactic": 0,
 }
 _FP8 = {"fp8": True, "dtype": torch.float16, "dim": 128, "k_scale": "one", "v_scale": "per head"}
 
@@ -292,7 +295,7 @@ PAGED_DECODE = Case(
     "paged_decode",
     make_decode,
     _decode_strategy,
-    variants={"bare": {}, "full": _FULL | {"q_len": 3}, "fp8": _FP8},
+    variants={"bare": {}, "full": _FULL | {"q_len": 3}, "fp8": _FP8, "invariant": {"batch_invariant": True}},
     bad=_bad_decode,
 )
 

@@ -44,6 +44,7 @@ def _strategy(draw, device):
         "k_scale": scales,
         "v_scale": scales,
         "lse": st.booleans(),
+        "batch_invariant": st.sampled_from([False, False, False, True]),
         "scale": st.sampled_from([0.07, 0.02, -0.05, 0.0]),
     }
     queries = ragged if draw(st.booleans()) else uniform
@@ -95,7 +96,7 @@ MLA_DECODE = Case(
     _strategy,
     variants={
         "bare": {},
-        "full": _FULL | _SCALES | {"sinks": "fp32"},
+        "full": _FULL | _SCALES | {"sinks": "fp32", "batch_invariant": False, "tactic": 0},
         "fp8": _SCALES | {"fp8": True, "dtype": torch.float16},
         "many heads": {"heads": 128, "page_size": 64},
     },

@@ -24,6 +24,7 @@ def paged_decode(
     lse: Tensor | None = None,
     scratch: Tensor | None = None,
     counters: Tensor | None = None,
+    batch_invariant: bool = False,
     tactic: int = 0,
 ) -> Tensor:
     """A causal `paged_prefill` whose requests all have one query (`[B, Hq, D]`) or `q.shape[1]`."""
@@ -73,6 +74,7 @@ def paged_prefill(
     lse: Tensor | None = None,
     scratch: Tensor | None = None,
     counters: Tensor | None = None,
+    batch_invariant: bool = False,
     tactic: int = 0,
 ) -> Tensor:
     """Attend rows `cu_seqlens_q[b]:cu_seqlens_q[b + 1]` of `q` to the `seq_lens[b]` keys of request b.
@@ -81,7 +83,7 @@ def paged_prefill(
     keys from `max(kv_starts[b], position - window_left)` on: up to its own position if `causal`, and
     to the last otherwise. A row that sees no key, or belongs to no request, gives 0.
 
-    `max_q_len`, `scratch`, `counters` and `tactic` serve the kernels and do not affect the result.
+    `max_q_len`, `scratch`, `counters`, `batch_invariant` and `tactic` serve the kernels only.
     """
     dtype = torch.promote_types(q.dtype, torch.float32)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
@@ -129,6 +131,7 @@ def ragged_prefill(
     lse: Tensor | None = None,
     scratch: Tensor | None = None,
     counters: Tensor | None = None,
+    batch_invariant: bool = False,
     tactic: int = 0,
 ) -> Tensor:
     """A `paged_prefill` on pages of one token, of which request b owns those from `cu_seqlens_k[b]` on."""
@@ -169,6 +172,7 @@ def mla_decode(
     lse: Tensor | None = None,
     scratch: Tensor | None = None,
     counters: Tensor | None = None,
+    batch_invariant: bool = False,
     tactic: int = 0,
 ) -> Tensor:
     """Causal attention with one KV head, whose values are the first `value_dim` columns of its keys."""

@@ -15,6 +15,7 @@ from ..workspace import Workspace
 
 _OPS = ("paged_decode", "paged_prefill", "ragged_prefill", "mla_decode")
 _PLUMBING = ("workspace", "scratch", "counters", "out", "lse", "return_lse", "tactic")
+_SETTINGS = ("causal", "window_left", "softcap", "value_dim", "max_q_len", "batch_invariant")
 _CACHES = ("k_cache", "v_cache", "kv_cache")
 # A layer finds none of its cache in L2, so the launches of a trial together read several times that much.
 _L2_MULTIPLE, _LEAST_LAUNCHES, _MOST_LAUNCHES = 4, 4, 48
@@ -78,7 +79,7 @@ class Problem:
                 words.append(f"{name}={str(x.dtype).removeprefix('torch.')}{list(x.shape[1:])}")
             elif name == "block_tables":
                 words.append(f"{name}={x.shape[1]}")
-            elif name in ("causal", "window_left", "softcap", "value_dim", "max_q_len") and x != defaults[name]:
+            elif name in _SETTINGS and x != defaults[name]:
                 words.append(f"{name}={x}")
         return " ".join(word.replace(" ", "") for word in words)
 

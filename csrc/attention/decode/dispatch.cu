@@ -4,7 +4,9 @@
 namespace fi::attention::decode {
 
 Streaming choose(const Params& p, int device) {
-  const int dim = padded_dim(p), rows = greater(p.max_q_len * p.group.value, 1), tile_rows = rows > 8 ? 16 : 8;
+  const int dim = padded_dim(p), rows = greater(p.max_q_len * p.group.value, 1);
+  // Bits depend on the tiling, so a batch-invariant one follows from what the request itself brings.
+  const int tile_rows = rows > 8 || (p.batch_invariant && p.packed()) ? 16 : 8;
   const int tiles_per_head = ceil_div(rows, tile_rows), tiles = p.kv_heads * tiles_per_head;
   const int64_t all_tiles = p.packed() ? p.kv_heads * greater<int64_t>(p.batch, ceil_div(p.q_tokens * p.group.value, tile_rows))
                                        : int64_t{tiles} * p.batch;
@@ -12,7 +14,7 @@ Streaming choose(const Params& p, int device) {
   // Pipes that take different tiles need no sum among them, and read neighbouring rows of a page. Pipes
   // that share a tile's keys make more units, which need fewer blocks each, and smaller partial results.
   const int items_per_tile = lesser(rows, tile_rows) * dim / 4;
-  int unit = kPipes;
+  int unit = p.batch_invariant ? 1 : kPipes;
   const auto suits = [&] {
     const bool fills_grid = 4 * all_tiles >= 3 * unit * most_blocks(device);
     const bool divides = tiles % unit == 0 || tiles > 4 * unit;
@@ -26,7 +28,7 @@ Streaming choose(const Params& p, int device) {
   const int keys = stage_keys(p.cache_dtype, dim);
   Streaming l{};
   l.grid.tiling = {ceil_log2(tile_rows), ceil_log2(unit), ceil_log2(keys * kPipes / unit)};
-  l.grid.counters.items = unit * items_per_tile;
+  l.grid.counters.items = unit * items_per_tile * (p.batch_invariant ? items_per_tally(4) : 1);
   const int most_steps = (lesser(p.max_keys, p.window_left + p.max_q_len) >> l.grid.tiling.keys_log2) + 1;
   // A part of fewer than four steps does not pay for its place in the merge.
   l.grid.teams = choose_teams(p, units, most_blocks(device), clamp(most_steps / 4, 1, 64));
@@ -35,7 +37,7 @@ Streaming choose(const Params& p, int device) {
   // claims whole multiprocessors.
   const bool likely_long = 4 * all_tiles >= 3 * most_blocks(device) && units * most_steps > 32 * l.grid.blocks();
   constexpr int kRingBytes = 96 << 10;
-  l.choose(p, likely_long != p.tactic.flips_memory, keys, kPipes * stage_bytes(p.cache_dtype, dim), kRingBytes, tiles_per_head == 1, device);
+  l.choose(p, likely_long != p.tactic.flips_memory, keys, kPipes * stage_bytes(p.cache_dtype, dim), kRingBytes, items_per_tile * sizeof(Tally<4>), tiles_per_head == 1, device);
   return l;
 }
 

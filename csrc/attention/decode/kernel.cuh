@@ -32,9 +32,9 @@ struct Copier {
 };
 
 template <class C>
-class Block : StreamingBlock<kThreads, typename C::Items> {
+class Block : StreamingBlock<kThreads, typename C::Items, C::kInvariant> {
   using Items = typename C::Items;
-  using Base = StreamingBlock<kThreads, Items>;
+  using Base = StreamingBlock<kThreads, Items, C::kInvariant>;
   using Base::guessing, Base::l, Base::lane, Base::p, Base::t, Base::warp;
 
  public:
@@ -88,29 +88,38 @@ class Block : StreamingBlock<kThreads, typename C::Items> {
       }
       accumulator.begin(p);
       const Segment& parked = this->park(s);
+      const int leaf_span = (leaf_steps(t.steps(s.request)) - 1) << t.keys_log2;
+      int key = this->first_key(s, s.first_step) + key_offset;
 #pragma unroll 1
-      for (int key = this->first_key(s, s.first_step) + key_offset;; key += 1 << t.keys_log2) {
-        ring.full[at.stage].wait(at.parity);
-        accumulator.add_stage(p, cuda::shared_address(stage(pipe, at.stage)), key);
-        __syncwarp();
-        if (key == last_key) break;
+      for (bool first_leaf = true;; first_leaf = false) {
+        const int stop = C::kInvariant ? lesser(key + leaf_span, last_key) : last_key;
+#pragma unroll 1
+        for (;; key += 1 << t.keys_log2) {
+          ring.full[at.stage].wait(at.parity);
+          accumulator.add_stage(p, cuda::shared_address(stage(pipe, at.stage)), key);
+          __syncwarp();
+          if (key == stop) break;
+          if (lane == 0) ring.empty[at.stage].arrive();
+          at.advance(l.stages);
+        }
+        // The last stage is held back to carry the results from warp to warp.
+        accumulator.spill(reinterpret_cast<float*>(stage(pipe, at.stage)), shared.statistics[pipe]);
+        cuda::sync_warps<32 * kPipes>(2);
+        finish(part, count, at.stage, first_leaf, stop == last_key);
+        cuda::sync_warps<32 * kPipes>(2);
         if (lane == 0) ring.empty[at.stage].arrive();
         at.advance(l.stages);
+        if (stop == last_key) break;
+        key += 1 << t.keys_log2;
+        accumulator.begin_next_leaf();
       }
-      // The last stage is held back to carry the results from warp to warp.
-      accumulator.spill(reinterpret_cast<float*>(stage(pipe, at.stage)), shared.statistics[pipe]);
-      cuda::sync_warps<32 * kPipes>(2);
-      finish(part, count, at.stage);
-      cuda::sync_warps<32 * kPipes>(2);
-      if (lane == 0) ring.empty[at.stage].arrive();
-      at.advance(l.stages);
       s = parked;
     } while (this->advance(s));
     return true;
   }
 
   // Sums the pipes that shared a tile's keys, and writes the output or posts the partial result.
-  __device__ __forceinline__ void finish(Part part, unsigned count, int spilled) const {
+  __device__ __forceinline__ void finish(Part part, unsigned count, int spilled, bool first_leaf, bool last_leaf) const {
     const unsigned in_row = threadIdx.x % Items::kPerRow;
 #pragma unroll 1
     for (unsigned item = threadIdx.x; item < count; item += 32 * kPipes) {
@@ -127,7 +136,16 @@ class Block : StreamingBlock<kThreads, typename C::Items> {
       }
       const auto all = Partial<4>::total(parts);
       if (!destination.out) continue;
-      part == kWhole ? destination.write<Items>(p, in_row, all) : this->post(part, item, all);
+      if constexpr (C::kInvariant) {
+        const auto running = this->running_total(stages, item);
+        auto total = Tally<4>::of(all.reference, all.weight, all.sum);
+        if (!first_leaf) total = total + running.load();
+        if (!last_leaf) running.store(total);
+        if (last_leaf) this->deliver(part, destination, item, total);
+        if (last_leaf && !first_leaf) running.clear();
+      } else {
+        this->deliver(part, destination, item, all);
+      }
     }
   }
 };
@@ -137,17 +155,20 @@ __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(C::kDim, C
     decode_kernel(const __grid_constant__ Params p, const __grid_constant__ Streaming l) {
   __shared__ typename Block<C>::Shared shared;
   extern __shared__ __align__(128) uint8_t stages[];
+  static_assert(sizeof(shared) <= kMostStaticSharedBytes);
   Block<C>(p, l, shared, stages)();
+}
+
+template <DType kCache, int kDim, int kRows>
+void launch_for_rows(const Params& p, const Streaming& l, Gpu gpu) {
+  const cuda::Grid grid{l.grid.blocks(), kThreads, l.shared_bytes};
+  if (p.batch_invariant) return cuda::launch<decode_kernel<Config<kCache, kDim, kRows, true>>>(grid, gpu, p, l);
+  cuda::launch<decode_kernel<Config<kCache, kDim, kRows, false>>>(grid, gpu, p, l);
 }
 
 template <DType kCache, int kDim>
 void launch_for_dim(const Params& p, const Streaming& l, Gpu gpu) {
-  const cuda::Grid grid{l.grid.blocks(), kThreads, l.shared_bytes};
-  if (l.grid.tiling.rows_log2 == 3) {
-    cuda::launch<decode_kernel<Config<kCache, kDim, 8>>>(grid, gpu, p, l);
-  } else {
-    cuda::launch<decode_kernel<Config<kCache, kDim, 16>>>(grid, gpu, p, l);
-  }
+  l.grid.tiling.rows_log2 == 3 ? launch_for_rows<kCache, kDim, 8>(p, l, gpu) : launch_for_rows<kCache, kDim, 16>(p, l, gpu);
 }
 
 template <DType kCache>

@@ -11,8 +11,9 @@
 
 namespace fi::attention::decode {
 
-template <DType kCacheType, int kPaddedDim, int kTileRows>
+template <DType kCacheType, int kPaddedDim, int kTileRows, bool kBatchInvariant>
 struct Config {
+  static constexpr bool kInvariant = kBatchInvariant;
   static constexpr DType kCache = kCacheType;
   static constexpr bool kFp8 = kCache == DType::e4m3;
   static constexpr DType kMath = kFp8 ? DType::f16 : kCache;
@@ -87,6 +88,13 @@ class Accumulator {
 #pragma unroll
     for (int i = 0; i < 2 * kOctets; ++i) factor[i / 2][i % 2] = score_factor(p, k_scale);
     if (C::kFp8 && p.dtype == DType::bf16) narrow_queries();
+  }
+
+  __device__ __forceinline__ void begin_next_leaf() {
+#pragma unroll
+    for (int i = 0; i < 2 * kOctets; ++i) reference[i / 2][i % 2] = kNoScore, weight[i / 2][i % 2] = 0;
+#pragma unroll
+    for (int i = 0; i < kOctets * kSlices * 4; ++i) out[i / 4 / kSlices][i / 4 % kSlices][i % 4] = 0;
   }
 
   __device__ __forceinline__ void narrow_queries() {

@@ -15,8 +15,9 @@ constexpr int kBandRows = 16, kBandWarps = 4, kStageKeys = 32;
 // Widening FP8 keeps one band's warps too busy for the memory, so those blocks are small enough to pair up.
 constexpr int loader_warps(DType cache) { return cache == DType::e4m3 ? 2 : 4; }
 
-template <DType kCacheType, int kPaddedValueDim, int kTileRows>
+template <DType kCacheType, int kPaddedValueDim, int kTileRows, bool kBatchInvariant = false>
 struct Config {
+  static constexpr bool kInvariant = kBatchInvariant;
   static constexpr DType kCache = kCacheType;
   static constexpr bool kFp8 = kCache == DType::e4m3;
   static constexpr DType kMath = kFp8 ? DType::f16 : kCache;
@@ -123,6 +124,12 @@ class Accumulator {
         });
       }
     }
+  }
+
+  __device__ __forceinline__ void begin_next_leaf() {
+    reference = kNoScore, weight = 0;
+#pragma unroll
+    for (int i = 0; i < 8 * C::kValueSlices; ++i) out[i / 8][i / 4 % 2][i % 4] = 0;
   }
 
   __device__ __forceinline__ void add_stage(uint32_t stage, int first_key) {
@@ -244,9 +251,9 @@ class Accumulator {
 };
 
 template <class C>
-class Block : StreamingBlock<C::kThreads, typename C::Items> {
+class Block : StreamingBlock<C::kThreads, typename C::Items, C::kInvariant> {
   using Items = typename C::Items;
-  using Base = StreamingBlock<C::kThreads, Items>;
+  using Base = StreamingBlock<C::kThreads, Items, C::kInvariant>;
   static constexpr int kMathWarps = C::kMathWarps;
   using Base::guessing, Base::l, Base::lane, Base::p, Base::t, Base::warp;
 
@@ -290,17 +297,12 @@ class Block : StreamingBlock<C::kThreads, typename C::Items> {
 
       if ((warp & 3) == 0 && lane < kBandRows) exchange.destinations[lane] = Destination::of(p, s, QueryRow::of(p, s, tile, first_row + lane));
       accumulator.begin();
-      const int end = s.end_step * kStageKeys;
+      const int first = s.first_step * kStageKeys, end = s.end_step * kStageKeys;
       const Segment& parked = this->park(s);
-#pragma unroll 1
-      for (int key = s.first_step * kStageKeys; key < end; key += kStageKeys) {
-        shared.ring.full[at.stage].wait(at.parity);
-        accumulator.add_stage(cuda::shared_address(stages + at.stage * C::Stage::kBytes), key);
-        __syncwarp();
-        if (lane == 0) shared.ring.empty[at.stage].arrive();
-        at.advance(l.stages);
-      }
-      if (part == kWhole) {
+      if constexpr (C::kInvariant) {
+        tally_leaves(accumulator, at, first, end, leaf_steps(t.steps(s.request)) * kStageKeys);
+        deliver_total(accumulator, part, exchange);
+      } else if (add_keys(accumulator, at, first, end); part == kWhole) {
         accumulator.finish([&](int, const Destination& to, int item, const Partial<8>& sum) { to.write<Items>(p, item, sum); });
       } else {
         accumulator.finish([&](int row, const Destination&, int item, const Partial<8>& sum) {
@@ -311,13 +313,51 @@ class Block : StreamingBlock<C::kThreads, typename C::Items> {
     } while (this->advance(s));
     return true;
   }
+
+  __device__ __forceinline__ void add_keys(Accumulator<C>& accumulator, cuda::RingPosition& at, int first, int end) {
+#pragma unroll 1
+    for (int key = first; key < end; key += kStageKeys) {
+      shared.ring.full[at.stage].wait(at.parity);
+      accumulator.add_stage(cuda::shared_address(stages + at.stage * C::Stage::kBytes), key);
+      __syncwarp();
+      if (lane == 0) shared.ring.empty[at.stage].arrive();
+      at.advance(l.stages);
+    }
+  }
+
+  __device__ __forceinline__ void tally_leaves(Accumulator<C>& accumulator, cuda::RingPosition& at, int first, int end, int leaf_keys) {
+    static_assert(C::kBands == 1);
+#pragma unroll 1
+    for (int key = first; key < end; key += leaf_keys) {
+      add_keys(accumulator, at, key, lesser(key + leaf_keys, end));
+      accumulator.finish([&](int row, const Destination&, int item, const Partial<8>& leaf) {
+        const auto running = this->running_total(stages, row * Items::kPerRow + item);
+        const auto tally = Tally<8>::of(leaf.reference, leaf.weight, leaf.sum);
+        running.store(key == first ? tally : tally + running.load());
+      });
+      accumulator.begin_next_leaf();
+    }
+  }
+
+  __device__ __forceinline__ void deliver_total(const Accumulator<C>& accumulator, Part part, const Exchange& exchange) {
+#pragma unroll 1
+    for (unsigned item = threadIdx.x; item < kBandRows * Items::kPerRow; item += 32 * kBandWarps) {
+      const Destination to = exchange.destinations[item / Items::kPerRow];
+      if (!to.out) break;
+      const auto running = this->running_total(stages, item);
+      this->deliver(part, to, item, running.load());
+      running.clear();
+    }
+    accumulator.sync();
+  }
 };
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads, C::kFp8 && C::kBands == 1 ? 2 : 1)
+__global__ void __launch_bounds__(C::kThreads, C::kFp8 && C::kBands == 1 && !C::kInvariant ? 2 : 1)
     few_rows_kernel(const __grid_constant__ Params p, const __grid_constant__ Streaming l) {
   __shared__ typename Block<C>::Shared shared;
   extern __shared__ __align__(128) uint8_t stages[];
+  static_assert(C::kBands > 1 || sizeof(shared) <= kMostStaticSharedBytes);
   Block<C>(p, l, shared, stages)();
 }
 
@@ -328,6 +368,7 @@ void launch_config(const Params& p, const Streaming& l, Gpu gpu) {
 
 template <DType kCache, int kValueDim>
 void launch_for_dim(const Params& p, const Streaming& l, Gpu gpu) {
+  if (p.batch_invariant) return launch_config<Config<kCache, kValueDim, 16, true>>(p, l, gpu);
   if (l.grid.tiling.rows_log2 == 4) return launch_config<Config<kCache, kValueDim, 16>>(p, l, gpu);
   launch_config<Config<kCache, kValueDim, 32>>(p, l, gpu);
 }
@@ -341,18 +382,21 @@ void launch(const Params& p, const Streaming& l, Gpu gpu) {
 
 Streaming choose_few_rows(const Params& p, int device) {
   const int rows = greater(p.max_q_len * p.group.value, 1), dim = padded_value_dim(p);
-  const int tile_rows = rows > kBandRows && p.tactic.shape != Tactic::Shape::small ? 32 : 16, tiles = ceil_div(rows, tile_rows);
+  // A second band, or a second block, needs the shared memory that a running total takes or other GPUs lack.
+  const bool has_room = cuda::limits(device).hopper && !p.batch_invariant;
+  const int tile_rows = has_room && rows > kBandRows && p.tactic.shape != Tactic::Shape::small ? 32 : 16, tiles = ceil_div(rows, tile_rows);
   const int team_log2 = lesser(ceil_log2(tiles), 3);
   const int64_t units = int64_t{greater(p.batch, 1)} * ceil_div(tiles, 1 << team_log2);
-  const bool pairs_up = p.cache_dtype == DType::e4m3 && rows <= kBandRows && 4 * units >= most_blocks(device);
+  const bool pairs_up = has_room && p.cache_dtype == DType::e4m3 && rows <= kBandRows && 4 * units >= most_blocks(device);
+  const int items = lesser(rows, tile_rows) * dim / 8;
   Streaming l{};
   l.grid = {{ceil_log2(tile_rows), team_log2, ceil_log2(kStageKeys), p.batch > 8 ? 2 : 1},
-            {nullptr, lesser(rows, tile_rows) * dim / 8},
+            {nullptr, items * (p.batch_invariant ? items_per_tally(8) : 1)},
             choose_teams(p, units, lesser((pairs_up ? 2 : 1) * most_blocks(device), kMaxBlocks) >> team_log2, 64),
             team_log2};
   // More in flight than saturates the memory only shares it out less evenly.
-  const int ring_bytes = (pairs_up ? 40 : (rows > kBandRows) != p.tactic.flips_memory ? 112 : 80) << 10;
-  l.choose(p, !pairs_up, kStageKeys / loader_warps(p.cache_dtype), kStageKeys * (dim + kRopeDim) * size_of(p.cache_dtype), ring_bytes, tiles == 1, device);
+  const int ring_bytes = (pairs_up ? 40 : (rows > kBandRows || p.batch_invariant) != p.tactic.flips_memory ? 112 : 80) << 10;
+  l.choose(p, !pairs_up, kStageKeys / loader_warps(p.cache_dtype), kStageKeys * (dim + kRopeDim) * size_of(p.cache_dtype), ring_bytes, items * sizeof(Tally<8>), tiles == 1, device);
   return l;
 }
 

@@ -22,9 +22,9 @@ struct Maps {
 };
 
 template <DType kType, int kValueDim>
-class Block : Persistent<kThreads, TileItems<kValueDim>, 16> {
+class Block : Persistent<kThreads, TileItems<kValueDim>, false, 16> {
   using Items = TileItems<kValueDim>;
-  using Base = Persistent<kThreads, Items, 16>;
+  using Base = Persistent<kThreads, Items, false, 16>;
   using Base::guessing, Base::lane, Base::p, Base::t, Base::warp;
 
   // A stage is 8 bands of 8 keys, and a band is one atom for each 64 columns.
@@ -349,7 +349,7 @@ bool has_many_rows(const Params& p) {
   // A batch that cannot be long is better off with smaller tiles, whose partial results are smaller too.
   const int64_t rows = p.max_q_len * p.group.value;
   const bool pays = rows > 32 && double(rows) * p.batch * p.max_keys > 1 << 21;
-  return p.tactic.wants_wgmma(pays) && exact && copyable && p.q_aligned && p.out_aligned;
+  return !p.batch_invariant && p.tactic.wants_wgmma(pays) && exact && copyable && p.q_aligned && p.out_aligned;
 }
 
 ManyRows choose_many_rows(const Params& p, int device) {

@@ -8,13 +8,15 @@ bool suits(const Params& p) {
   };
   // Beyond a tile of rows, the decode kernel is too slow to be worth a trial.
   const int rows = p.max_q_len * p.group.value;
-  return (rows > kRows || p.tactic.wants_wgmma(rows > 32)) && p.cache_aligned && aligned(p.q) && aligned(p.out) && p.pages > 0 && p.max_keys > 0;
+  // A batch-invariant call must not choose by `max_q_len`, which the other requests have a say in.
+  const bool wanted = p.batch_invariant ? p.packed() : rows > kRows || p.tactic.wants_wgmma(rows > 32);
+  return wanted && p.cache_aligned && aligned(p.q) && aligned(p.out) && p.pages > 0 && p.max_keys > 0;
 }
 
 Launch choose(const Params& p, int device) {
   const int value_dim = HeadSizes::of(p).value, keys = step_keys(value_dim);
   const int box_keys = lesser(p.page_size.value & -p.page_size.value, keys);
-  const bool may_split = p.max_keys > (2 * kLeastPartSteps - 1) * keys;
+  const bool may_split = !p.batch_invariant && p.max_keys > (2 * kLeastPartSteps - 1) * keys;
   return {{{kRowsLog2, 0, ceil_log2(keys)}, {nullptr, may_split ? kRows * value_dim / 8 : 0}, Divisor(p.tactic.blocks(most_blocks(device), most_blocks(device))), 0},
           p.cache_dtype == p.dtype && box_keys >= 8 ? box_keys : 0};
 }

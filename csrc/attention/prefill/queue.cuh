@@ -19,6 +19,7 @@ class Queue {
       steps += Jobs::most_steps(p, t, request = request_at(index));
     }
     part_steps = Jobs::part_steps(__shfl_sync(cuda::kAllLanes, cuda::lanes_scan(steps), 31), gridDim.x);
+    if (p.batch_invariant) part_steps = INT32_MAX;  // Whether a tile is split depends on the batch.
     window = jobs_before = mailboxes_before = 0;
   }
 

@@ -1,0 +1,84 @@
+// Adds random leaves in random trees, and exits with a message unless all give the same, accurate total.
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <random>
+#include <span>
+#include <vector>
+
+#include "attention/tally.h"
+
+using namespace fi::attention;
+
+#define CHECK(condition)                                \
+  if (!(condition)) {                                   \
+    std::printf("trial %d: %s\n", trial, #condition);   \
+    std::exit(1);                                       \
+  }
+
+namespace {
+
+int trial;
+std::mt19937 generator(0);
+
+float draw(float low, float high) { return std::uniform_real_distribution(low, high)(generator); }
+
+struct Leaf {
+  float reference, weight, sum[4];
+};
+
+Tally<4> add_in_any_tree(std::span<const Leaf> leaves) {
+  if (leaves.size() == 1) return Tally<4>{} + Tally<4>::of(leaves[0].reference, leaves[0].weight, leaves[0].sum);
+  const size_t cut = 1 + generator() % (leaves.size() - 1);
+  return add_in_any_tree(leaves.first(cut)) + add_in_any_tree(leaves.subspan(cut));
+}
+
+Leaf total_of(std::vector<Leaf> leaves) {
+  Leaf totals[3];
+  for (Leaf& total : totals) {
+    std::shuffle(leaves.begin(), leaves.end(), generator);
+    add_in_any_tree(leaves).read(total.reference, total.weight, total.sum);
+    CHECK(std::memcmp(&total, totals, sizeof(Leaf)) == 0);
+  }
+  return totals[0];
+}
+
+void check_accuracy(const std::vector<Leaf>& leaves) {
+  const Leaf total = total_of(leaves);
+  double weight = 0, sum[4] = {}, magnitude = 0;
+  for (const Leaf& leaf : leaves) {
+    const double factor = std::exp2(double(leaf.reference) - total.reference);
+    weight += factor * leaf.weight;
+    for (int i = 0; i < 4; ++i) sum[i] += factor * leaf.sum[i], magnitude += factor * std::abs(leaf.sum[i]);
+  }
+  // Each leaf's rounding, and that of the exponent of its scale.
+  const double bound = leaves.size() * 0x1p-21 + 0x1p-17;
+  CHECK(std::abs(total.weight - weight) <= bound * weight);
+  for (int i = 0; i < 4; ++i) CHECK(std::abs(total.sum[i] - sum[i]) <= bound * magnitude);
+}
+
+}  // namespace
+
+int main() {
+  for (trial = 0; trial < 2000; ++trial) {
+    const float centre = draw(-1, 1) * std::exp2(draw(0, 24)), spread = std::exp2(draw(-2, 9));
+    const float size = std::exp2(draw(-60, 60));
+    std::vector<Leaf> leaves(trial % 50 ? 1 + generator() % 40 : kMostLeaves);
+    for (Leaf& leaf : leaves) {
+      leaf = {centre + spread * draw(-1, 1), std::exp2(draw(0, 14))};
+      for (float& x : leaf.sum) x = size * leaf.weight * draw(-1, 1);
+      if (generator() % 8 == 0) leaf = {-1e30f};  // It saw no key.
+    }
+    if (trial % 100 == 0) std::fill(leaves.begin(), leaves.end(), Leaf{0, 0x1.fffffep19f, {-0x1.fffffep19f, 1, 0, 0}});
+    check_accuracy(leaves);
+
+    // Among scores too large to have a fraction, the highest is all that counts.
+    leaves[0] = {std::exp2(draw(30, 120)), 2, {6, 0, 0, -1}};
+    const Leaf peak = total_of(leaves);
+    CHECK(std::abs(peak.sum[0] / peak.weight - 3) < 1e-5 && std::abs(peak.reference / leaves[0].reference - 1) < 1e-6);
+
+    leaves.back() = {-1e30f, trial % 2 ? NAN : INFINITY};
+    CHECK(std::isnan(total_of(leaves).weight));
+  }
+}
