@@ -2,12 +2,14 @@
 
 from .attention import mla_decode, paged_decode, paged_prefill, ragged_prefill
 from .cache import append_cache, append_kv, rope_append_kv
+from .comm import Communicator
 from .merge import merge_states
 from .norm import add_rmsnorm, add_rmsnorm_quant, gemma_add_rmsnorm, gemma_rmsnorm, rmsnorm, rmsnorm_quant
 from .topk import topk, topk_sigmoid, topk_softmax
 from .workspace import Workspace
 
 __all__ = [
+    "Communicator",
     "Workspace",
     "add_rmsnorm",
     "add_rmsnorm_quant",

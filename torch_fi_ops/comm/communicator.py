@@ -1,0 +1,197 @@
+"""The public face of the all-reduce: its checks, and the choice between the kernels and torch.distributed."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import norm
+from . import ops
+from .meeting import Meeting
+
+DTYPES = torch.float16, torch.bfloat16, torch.float32
+LONGEST_TIMEOUT = 1e6
+
+
+class Communicator:
+    """Sums activations over the ranks of a process group. It is a context manager that closes itself.
+
+    Creating one is collective: every rank of `group` does so with the same arguments, but for the index of
+    its device. Then they all make the same calls in the same order, one at a time.
+
+    Args:
+        max_tokens: The most rows that peer memory has room for. A longer call uses torch.distributed.
+        hidden: The last size of every `x`.
+        dtype: That of every `x`: fp16, bf16 or fp32.
+        device: This rank's.
+        group: Defaults to all ranks.
+        timeout: How many seconds a call waits for another rank. NCCL keeps the group's own time-out.
+
+    Attributes:
+        backend: "peer_memory" for the fused kernels, or else the group's backend, such as "gloo" or "nccl".
+        rank: This rank's place in the group.
+        world_size: The size of the group.
+    """
+
+    def __init__(
+        self,
+        max_tokens: int,
+        hidden: int,
+        dtype: torch.dtype,
+        device: torch.device | str | int,
+        group: dist.ProcessGroup | None = None,
+        timeout: float = 60.0,
+    ) -> None:
+        group, device = _member_of(group), torch.device(device)
+        timely = isinstance(timeout, int | float) and 0 < timeout <= LONGEST_TIMEOUT
+        meeting = Meeting(group, timeout if timely else 0)
+        # Agreement comes first, so that a bad argument on one rank is an error on all of them.
+        meeting.agree(
+            {
+                "max_tokens": repr(max_tokens),
+                "hidden": repr(hidden),
+                "dtype": repr(dtype),
+                "device": device.type,
+                "timeout": repr(float(timeout) if timely else timeout),
+                "FI_RMSNORM_NUM_WARPS": os.environ.get("FI_RMSNORM_NUM_WARPS", "unset"),
+            }
+        )
+        backend = ops.backend_of(group, device) if device.type in ("cpu", "cuda") else None
+        for name, value, good, need in (
+            ("max_tokens", max_tokens, type(max_tokens) is int and max_tokens >= 0, "an int from 0 up"),
+            ("hidden", hidden, type(hidden) is int and 0 < hidden < 2**31, "an int from 1 to 2^31 - 1"),
+            ("dtype", dtype, dtype in DTYPES, "torch.float16, torch.bfloat16 or torch.float32"),
+            ("timeout", timeout, timely, f"more than 0 and at most {LONGEST_TIMEOUT:.0f} seconds"),
+            (
+                "device",
+                device.type,
+                backend,
+                "the CPU or a CUDA GPU, and one that the group has a backend for",
+            ),
+        ):
+            if not good:
+                raise ValueError(f"Communicator: {name} is {value!r}, but must be {need}")
+
+        self.max_tokens, self.hidden, self.dtype, self.timeout = max_tokens, hidden, dtype, float(timeout)
+        self.rank, self.world_size, self.backend = group.rank(), group.size(), str(backend)
+        self._group_name: str = group.group_name
+        self._state = ops.new_state(device)
+        self.device = self._state.device
+        self._closed = False
+
+    def allreduce(self, x: Tensor, *, oneshot: bool | None = None, out: Tensor | None = None) -> Tensor:
+        """The sum of every rank's `x`.
+
+        Args:
+            x: `[..., hidden]`.
+            oneshot: Whether the kernels use the one-shot or the two-shot algorithm. None chooses by size.
+                Both give the same bits.
+            out: Holds the sum if given. It may be `x`.
+        """
+        self._check_call("allreduce", x, oneshot)
+        return self._sum_by_group(x, out)
+
+    def allreduce_add_rmsnorm(
+        self,
+        x: Tensor,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float = 1e-6,
+        *,
+        weight_bias: float = 0.0,
+        oneshot: bool | None = None,
+        out: Tensor | None = None,
+        new_residual: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """`add_rmsnorm(self.allreduce(x), residual, ...)`, with the arguments of those two.
+
+        Returns:
+            `(out, new_residual)`.
+        """
+        self._check_call("allreduce_add_rmsnorm", x, oneshot)
+        total = self._sum_by_group(x)
+        return norm.add_rmsnorm(
+            total, residual, weight, eps, weight_bias=weight_bias, out=out, new_residual=new_residual
+        )
+
+    def allreduce_add_rmsnorm_quant(
+        self,
+        x: Tensor,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float = 1e-6,
+        *,
+        scale: Tensor | None = None,
+        group_size: int = 0,
+        dtype: torch.dtype | None = None,
+        weight_bias: float = 0.0,
+        oneshot: bool | None = None,
+        q: Tensor | None = None,
+        scales: Tensor | None = None,
+        new_residual: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """`add_rmsnorm_quant(self.allreduce(x), residual, ...)`, with the arguments of those two.
+
+        Returns:
+            `(q, scales, new_residual)`.
+        """
+        options: dict[str, Any]
+        options = {"scale": scale, "group_size": group_size, "dtype": dtype, "weight_bias": weight_bias}
+        self._check_call("allreduce_add_rmsnorm_quant", x, oneshot)
+        total = self._sum_by_group(x)
+        return norm.add_rmsnorm_quant(
+            total, residual, weight, eps, **options, q=q, scales=scales, new_residual=new_residual
+        )
+
+    def check(self) -> None:
+        """Raises RuntimeError if a kernel has given up on another rank. It does not wait for the GPU."""
+
+    def close(self) -> None:
+        """Waits for this rank's GPU and frees the buffers. It is not collective, and may be repeated."""
+        self._closed = True
+
+    def __enter__(self) -> "Communicator":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check_call(self, op: str, x: Tensor, oneshot: bool | None) -> None:
+        if self._closed:
+            raise RuntimeError(f"{op}: the communicator is closed")
+        if x.dim() == 0 or x.shape[-1] != self.hidden:
+            raise ValueError(f"{op}: x has shape {list(x.shape)}, but must be [..., {self.hidden}]")
+        if x.dtype != self.dtype or x.device != self.device:
+            raise ValueError(f"{op}: x is {x.dtype} on {x.device}, but must be {self.dtype} on {self.device}")
+        if oneshot is not None and not isinstance(oneshot, bool):
+            raise ValueError(f"{op}: oneshot is {oneshot!r}, but must be None, True or False")
+
+    def _sum_by_group(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        if out is None:
+            out = x.new_empty(x.shape)
+        elif out.shape != x.shape:
+            raise ValueError(
+                f"allreduce: out has shape {list(out.shape)}, but must have shape {list(x.shape)}"
+            )
+        elif out.dtype != x.dtype or out.device != x.device:
+            raise ValueError(
+                f"allreduce: out is {out.dtype} on {out.device}, but must be {x.dtype} on {x.device}"
+            )
+        elif any(out.stride(i) == 0 and out.size(i) > 1 for i in range(out.dim())) and out.numel() > 0:
+            raise ValueError(
+                f"allreduce: out has strides {list(out.stride())}, "
+                "but is written, so its elements must not overlap"
+            )
+        torch.ops.fi._allreduce_distributed.default(x, self._state, self._group_name, self.timeout, out)
+        return out
+
+
+def _member_of(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    if not dist.is_initialized():
+        raise ValueError("Communicator: there is no group; call torch.distributed.init_process_group first")
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise ValueError(f"Communicator: group is {group!r}, but must be a process group that has this rank")
+    return group

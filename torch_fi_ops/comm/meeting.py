@@ -1,0 +1,44 @@
+"""How the ranks of a group compare notes while they set up."""
+
+import json
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+# Ranks start far less evenly than they run, so a short time-out does not apply to the set-up.
+LEAST_SECONDS = 30.0
+
+
+class Meeting:
+    """Uses the group's store, which serves every backend, involves no outsider and can time out."""
+
+    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+        self.group = group
+        self._store = dist.PrefixStore("torch_fi_ops", group.get_group_store())
+        self._seconds = max(timeout, LEAST_SECONDS)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Returns each rank's `value`, which JSON must be able to hold."""
+        turn = self._store.add(f"turns/{self.group.rank()}", 1)
+        keys = [f"{turn}/{rank}" for rank in range(self.group.size())]
+        self._store.set(keys[self.group.rank()], json.dumps(value))
+        try:
+            self._store.wait(keys, timedelta(seconds=self._seconds))
+        except RuntimeError as error:
+            if absent := [rank for rank, key in enumerate(keys) if not self._store.check([key])]:
+                raise RuntimeError(
+                    f"Communicator: ranks {absent} did not join the set-up within {self._seconds:g} s"
+                ) from error
+        return [json.loads(self._store.get(key)) for key in keys]
+
+    def agree(self, settings: dict[str, str]) -> None:
+        """Raises the same ValueError on every rank if their settings differ."""
+        everyone = self.gather(settings)
+        for name, first in everyone[0].items():
+            for rank, theirs in enumerate(everyone):
+                if theirs[name] != first:
+                    raise ValueError(
+                        f"Communicator: {name} is {first} on rank 0 and {theirs[name]} on rank {rank}, "
+                        "but must be the same on every rank"
+                    )

@@ -1,0 +1,47 @@
+"""The private ops behind `Communicator`.
+
+Each writes the communicator's `state`, which is what keeps a compiler from dropping or reordering it.
+"""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._library import define
+
+define("_allreduce_distributed(Tensor x, Tensor(a!) state, str group, float timeout, Tensor(b!) out) -> ()")
+
+
+def new_state(device: torch.device) -> Tensor:
+    state = torch.zeros(2, dtype=torch.int32, device=device)
+    # mode="reduce-overhead" skips a graph that mutates an input, unless its address is static.
+    torch._dynamo.mark_static_address(state)
+    return state
+
+
+def backend_of(group: dist.ProcessGroup, device: torch.device) -> str | None:
+    """The name of what serves `device` in `group`."""
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(",")).get(device.type)
+
+
+def _allreduce_distributed(x: Tensor, state: Tensor, group: str, timeout: float, out: Tensor) -> None:
+    # An op and not traced code, because a traced all-reduce can neither time out nor keep its place.
+    ranks = dist.distributed_c10d._resolve_process_group(dist.distributed_c10d.GroupName(group))
+    x, out = x.detach(), out.detach()
+    # Gloo would round after each rank. NCCL's links are the limit, so it gets the narrow type.
+    dtype = torch.float32 if backend_of(ranks, x.device) == "gloo" else x.dtype
+    apart = out.untyped_storage().data_ptr() != x.untyped_storage().data_ptr()
+    in_place = out.dtype == dtype and out.is_contiguous() and (apart or out.is_set_to(x))
+    total = (out if in_place else x.new_empty(x.shape, dtype=dtype)).copy_(x)
+    if ranks.size() > 1 and total.numel() > 0:
+        options = dist.AllreduceOptions()
+        options.timeout, options.asyncOp = timedelta(seconds=max(timeout, 0.001)), False
+        if (work := ranks.allreduce([total], options)) is not None:
+            work.wait()
+    if not in_place:
+        out.copy_(total)
+
+
+torch.library.impl("fi::_allreduce_distributed", ["cpu", "cuda"], _allreduce_distributed)
