@@ -65,7 +65,11 @@ class Row {
     }
   }
 
-  __device__ __forceinline__ void normalize() const {
+  // Takes this row of x from elsewhere in memory.
+  __device__ __forceinline__ void read_from(const char* values) { x = values; }
+
+  // A tuned form takes `held`, if given, as the thread's chunks of x. Those past the row must be zeros.
+  __device__ __forceinline__ void normalize(const RawChunk* held = nullptr) const {
     const float given_scale = F::quantizes(p) && p.static_scale ? *p.static_scale : 0;
     if (F::kGeneral && (layout.chunks > F::kChunks || !groups_fit_lanes(p.group_size, layout))) {
       return normalize_in_two_passes(given_scale);
@@ -79,7 +83,10 @@ class Row {
     for (int first = 0; first < F::kChunks; first += kInFlight) {
       if (first > 0 && first >= layout.chunks) break;
 #pragma unroll
-      for (int i = first; i < first + kInFlight; ++i) inputs[i] = load(column(i));
+      for (int i = first; i < first + kInFlight; ++i) {
+        inputs[i] = load(column(i));
+        if (!F::kGeneral && held) inputs[i].x = held[i];
+      }
 #pragma unroll
       for (int i = first; i < first + kInFlight; ++i) weighted[i] = weigh(inputs[i], column(i), true, totals);
     }

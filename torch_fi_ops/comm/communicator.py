@@ -61,7 +61,7 @@ class Communicator:
         backend = ops.backend_of(group, device) if device.type in ("cpu", "cuda") else None
         for name, value, good, need in (
             ("max_tokens", max_tokens, type(max_tokens) is int and max_tokens >= 0, "an int from 0 up"),
-            ("hidden", hidden, type(hidden) is int and 0 < hidden < 2**31, "an int from 1 to 2^31 - 1"),
+            ("hidden", hidden, type(hidden) is int and 0 < hidden <= 2**30, "an int from 1 to 2^30"),
             ("dtype", dtype, dtype in DTYPES, "torch.float16, torch.bfloat16 or torch.float32"),
             ("timeout", timeout, timely, f"more than 0 and at most {LONGEST_TIMEOUT:.0f} seconds"),
             (

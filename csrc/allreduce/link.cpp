@@ -1,0 +1,104 @@
+#include "allreduce/link.h"
+
+#include <mutex>
+#include <unordered_map>
+
+#include "norm/arguments.h"
+
+namespace fi::allreduce {
+namespace {
+
+// Python owns the memory that these point to, and closes a link before it frees that.
+struct Links {
+  std::mutex mutex;
+  std::unordered_map<int64_t, OpenLink> open;
+  int64_t opened = 0;
+};
+
+Links& links() {
+  static Links& all = *new Links;  // Never destroyed: a communicator may be closed as the process exits.
+  return all;
+}
+
+// `row` is an empty tensor of the communicator's hidden size, dtype and device.
+Capacity capacity_of(const Call& call, const Tensor& row, int64_t ranks, int64_t max_tokens,
+                     int64_t multiprocessors) {
+  const Arg x = call.input("row", row);
+  call.need_dims(x, 2, 2, "[0, hidden]");
+  call.need_dtype(x, {DType::f16, DType::bf16, DType::f32});
+  const int64_t hidden = x.size(1);
+  if (hidden <= 0 || hidden % 8 != 0 || hidden > kMaxHidden) {
+    call.fail("hidden is ", hidden, ", but must be a multiple of 8 up to ", kMaxHidden);
+  }
+  if (ranks < 2 || ranks > kMaxRanks) call.fail("there are ", ranks, " ranks, but must be 2 to ", kMaxRanks);
+  if (max_tokens < 0 || max_tokens > (int64_t{1} << 44) / hidden) {
+    call.fail("max_tokens is ", max_tokens, ", but must be from 0 to 2^44 / hidden");
+  }
+  if (multiprocessors < 1 || multiprocessors > 4096) {
+    call.fail("multiprocessors is ", multiprocessors, ", but must be from 1 to 4096");
+  }
+  return {int(ranks), max_tokens, hidden, x.dtype, int(multiprocessors), norm::chosen_warps()};
+}
+
+int64_t buffer_bytes(Tensor row, int64_t ranks, int64_t max_tokens, int64_t multiprocessors) {
+  return capacity_of(Call("Communicator", "row", row), row, ranks, max_tokens, multiprocessors).buffer_bytes();
+}
+
+// `addresses` is on the CPU: every rank's buffer, and then the alarm.
+int64_t open_link(Tensor row, Tensor addresses, int64_t rank, int64_t max_tokens, int64_t multiprocessors,
+                  bool shares_gpu, double timeout) {
+  const Call call("Communicator", "row", row), host("Communicator", "addresses", addresses);
+  const Arg table = host.input("addresses", addresses);
+  host.need_dtype(table, {DType::i64});
+  if (host.on_gpu()) host.fail("addresses is on a GPU, but must be on the CPU");
+  const Indices address = host.indices(table, -1);
+  OpenLink open{{}, capacity_of(call, row, table.size(0) - 1, max_tokens, multiprocessors), row.get_device_index()};
+  const int ranks = open.capacity.ranks;
+  if (rank < 0 || rank >= ranks) call.fail("rank is ", rank, ", but must be from 0 to ", ranks - 1);
+  for (int i = 0; i < ranks; ++i) open.link.buffers[i] = reinterpret_cast<char*>(address[i]);
+  open.link.alarm = reinterpret_cast<uint32_t*>(address[ranks]);
+  open.link.timeout_ns = timeout * 1e9;
+  open.link.rank = rank;
+  open.link.shares_gpu = shares_gpu;
+  if constexpr (kWithCuda) {
+    if (call.on_gpu()) load_kernels(open.capacity);
+  }
+  const std::lock_guard lock(links().mutex);
+  links().open.emplace(++links().opened, open);
+  return links().opened;
+}
+
+void close_link(Tensor row, int64_t number) {
+  const std::lock_guard lock(links().mutex);
+  links().open.erase(number);
+}
+
+void check_link(Tensor row, int64_t number) { healthy_link("Communicator", number); }
+
+void register_ops(Library& m) {
+  m.impl("_allreduce_buffer_bytes", TORCH_BOX(&buffer_bytes));
+  m.impl("_allreduce_open", TORCH_BOX(&open_link));
+  m.impl("_allreduce_close", TORCH_BOX(&close_link));
+  m.impl("_allreduce_check", TORCH_BOX(&check_link));
+}
+
+}  // namespace
+
+OpenLink healthy_link(const char* op, int64_t number) {
+  const std::lock_guard lock(links().mutex);
+  const auto found = links().open.find(number);
+  if (found == links().open.end()) throw std::runtime_error(std::string(op) + ": the communicator is closed");
+  const Link& link = found->second.link;
+  if (*static_cast<volatile uint32_t*>(link.alarm)) {
+    std::ostringstream message;
+    message << op << ": rank " << link.rank << " timed out after waiting " << link.timeout_ns / 1e9
+            << " s for another rank, which is late, gone or made a different call; results are NaN from "
+               "that call on, and every rank needs a new communicator";
+    throw std::runtime_error(message.str());
+  }
+  return found->second;
+}
+
+FI_REGISTER(register_ops)
+
+}  // namespace fi::allreduce
