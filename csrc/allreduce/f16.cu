@@ -1,3 +1,3 @@
 #include "allreduce/kernel.cuh"
 
-template fi::allreduce::Form fi::allreduce::tuned_form<fi::DType::f16>(int, bool, int);
+template fi::allreduce::Launcher fi::allreduce::tuned_launcher<fi::DType::f16>(const Params&);

@@ -1,8 +1,6 @@
 // The all-reduce kernel: a resident grid that sends rows, sums them and hands them to the norm's row routine.
 #pragma once
 
-#include <cuda_runtime.h>
-
 #include "allreduce/mailbox.cuh"
 #include "cuda/launch.h"
 #include "norm/row.cuh"
@@ -45,7 +43,8 @@ __device__ __forceinline__ void prefetch_row(const Params& p, int64_t row, int t
 // One thread's part in the steps of `run_steps`, each of which is given the block's first row. A step ends
 // with the warp converged, so that no lane spins on a store that its neighbour has yet to make.
 //
-// `out` may be `x`: a packet of `out` follows from a sum, which follows from every read of that packet of `x`.
+// `out` may be `x`: a packet of `out` follows from a sum, which follows from every read of that packet of
+// `x`.
 template <class F>
 class Steps {
   static constexpr int kBatch = F::kBatch, kPeers = F::kPeers;
@@ -78,7 +77,8 @@ class Steps {
       Packet parts[kPeers];
       const Packet own = load_packet(p.norm.x.at(p.norm.rows, row), at, true);
       mailbox.receive(
-          parts, [&](int slot) { return is_slot(slot); }, [&](int slot) { return routes.part_at(row, slot, place); });
+          parts, [&](int slot) { return is_slot(slot); },
+          [&](int slot) { return routes.part_at(row, slot, place); });
       const Packet total = sum(own, parts);
 #pragma unroll
       for (int i = 0; i < kPeers; ++i) {
@@ -94,7 +94,8 @@ class Steps {
     const bool normalizes = p.norm.residual.data;
     if constexpr (F::kGeneral) {
       const int64_t place = int64_t{blockIdx.x} * p.rows_per_block + row_in_block;
-      char* const sums = p.link.buffers[p.link.rank] + 2 * p.mailbox_bytes + place * routes.packets * kPacketBytes;
+      char* const sums =
+          p.link.buffers[p.link.rank] + 2 * p.mailbox_bytes + place * routes.packets * kPacketBytes;
       for_each_batch(row, [&](int first, int end) {
         Batch values;
         receive_sums(values, row, first, end);
@@ -149,7 +150,8 @@ class Steps {
   __device__ __forceinline__ void for_each_batch(int64_t row, Work work) const {
     if constexpr (F::kGeneral) {
 #pragma unroll 1
-      for (int first = thread; first < packets_of(row); first = packet(first, kBatch)) work(first, routes.packets);
+      for (int first = thread; first < packets_of(row); first = packet(first, kBatch))
+        work(first, routes.packets);
     } else {
       work(thread, packets_of(row));
     }
@@ -230,7 +232,8 @@ class Steps {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int at = packet(first, i);
-      chunk_of(values[i]).store(2, row + int64_t{at} * kPacketBytes, at < end ? cuda::kChunk : 0, F::aligned(p.norm));
+      chunk_of(values[i]).store(2, row + int64_t{at} * kPacketBytes, at < end ? cuda::kChunk : 0,
+                                F::aligned(p.norm));
     }
   }
 
@@ -248,10 +251,11 @@ class Steps {
 };
 
 template <class F>
-__global__ void __launch_bounds__(kThreadsPerMultiprocessor, 1) allreduce_kernel(const __grid_constant__ Params p) {
-  const int row_in_block = threadIdx.x >> p.threads_log2, thread = threadIdx.x - (row_in_block << p.threads_log2);
+__global__ void __launch_bounds__(kThreadsPerMultiprocessor, 1)
+    allreduce_kernel(const __grid_constant__ Params p) {
+  const int row_in_block = threadIdx.x >> p.threads_log2,
+            thread = threadIdx.x - (row_in_block << p.threads_log2);
   const int64_t first_row = int64_t{blockIdx.x} * p.rows_per_block;
-  cuda::warm_parameters(p);
   prefetch_row(p, first_row + row_in_block, thread);
   cuda::wait_for_inputs();
   if (!p.link.shares_gpu) cuda::release_next_kernel();
@@ -260,29 +264,23 @@ __global__ void __launch_bounds__(kThreadsPerMultiprocessor, 1) allreduce_kernel
   steps.end();
 }
 
-// A kernel and its launcher.
-struct Form {
-  const void* kernel;
-  void (*launch)(const cuda::Grid&, Gpu, const Params&);
+using Launcher = void (*)(const cuda::Grid&, Gpu, const Params&);
 
-  template <class F>
-  static Form of() {
-    return {reinterpret_cast<const void*>(allreduce_kernel<F>), cuda::launch<allreduce_kernel<F>, Params>};
-  }
-};
+template <class F>
+constexpr Launcher kLauncher = cuda::launch<allreduce_kernel<F>, Params>;
 
 template <DType kType, int kHeld>
-Form tuned_form(bool oneshot, int ranks) {
-  if (!oneshot) return Form::of<Tuned<kType, kHeld, false, kMaxRanks - 1>>();
-  if (ranks <= 2) return Form::of<Tuned<kType, kHeld, true, 1>>();
-  if (ranks <= 4) return Form::of<Tuned<kType, kHeld, true, 3>>();
-  return Form::of<Tuned<kType, kHeld, true, kMaxRanks - 1>>();
+Launcher launcher_for(const Routes& routes) {
+  if (!routes.oneshot) return kLauncher<Tuned<kType, kHeld, false, kMaxRanks - 1>>;
+  if (routes.ranks <= 2) return kLauncher<Tuned<kType, kHeld, true, 1>>;
+  if (routes.ranks <= 4) return kLauncher<Tuned<kType, kHeld, true, 3>>;
+  return kLauncher<Tuned<kType, kHeld, true, kMaxRanks - 1>>;
 }
 
 template <DType kType>
-Form tuned_form(int chunks, bool oneshot, int ranks) {
-  if (chunks <= norm::kFewChunks) return tuned_form<kType, norm::kFewChunks>(oneshot, ranks);
-  return tuned_form<kType, norm::kManyChunks>(oneshot, ranks);
+Launcher tuned_launcher(const Params& p) {
+  if (p.layout.chunks <= norm::kFewChunks) return launcher_for<kType, norm::kFewChunks>(p.routes);
+  return launcher_for<kType, norm::kManyChunks>(p.routes);
 }
 
 }  // namespace fi::allreduce

@@ -41,7 +41,8 @@ Capacity capacity_of(const Call& call, const Tensor& row, int64_t ranks, int64_t
 }
 
 int64_t buffer_bytes(Tensor row, int64_t ranks, int64_t max_tokens, int64_t multiprocessors) {
-  return capacity_of(Call("Communicator", "row", row), row, ranks, max_tokens, multiprocessors).buffer_bytes();
+  return capacity_of(Call("Communicator", "row", row), row, ranks, max_tokens, multiprocessors)
+      .buffer_bytes();
 }
 
 // `addresses` is on the CPU: every rank's buffer, and then the alarm.
@@ -52,7 +53,8 @@ int64_t open_link(Tensor row, Tensor addresses, int64_t rank, int64_t max_tokens
   host.need_dtype(table, {DType::i64});
   if (host.on_gpu()) host.fail("addresses is on a GPU, but must be on the CPU");
   const Indices address = host.indices(table, -1);
-  OpenLink open{{}, capacity_of(call, row, table.size(0) - 1, max_tokens, multiprocessors), row.get_device_index()};
+  OpenLink open{
+      {}, capacity_of(call, row, table.size(0) - 1, max_tokens, multiprocessors), row.get_device_index()};
   const int ranks = open.capacity.ranks;
   if (rank < 0 || rank >= ranks) call.fail("rank is ", rank, ", but must be from 0 to ", ranks - 1);
   for (int i = 0; i < ranks; ++i) open.link.buffers[i] = reinterpret_cast<char*>(address[i]);
@@ -60,9 +62,6 @@ int64_t open_link(Tensor row, Tensor addresses, int64_t rank, int64_t max_tokens
   open.link.timeout_ns = timeout * 1e9;
   open.link.rank = rank;
   open.link.shares_gpu = shares_gpu;
-  if constexpr (kWithCuda) {
-    if (call.on_gpu()) load_kernels(open.capacity);
-  }
   const std::lock_guard lock(links().mutex);
   links().open.emplace(++links().opened, open);
   return links().opened;

@@ -12,6 +12,7 @@
 #pragma once
 
 #include "allreduce/params.h"
+#include "cuda/memory.cuh"
 
 namespace fi::allreduce {
 
@@ -26,9 +27,9 @@ class Mailbox {
  public:
   // Call this after the dependency wait.
   __device__ __forceinline__ explicit Mailbox(const Params& p) : p(p) {
-    uint32_t turn;
-    asm volatile("ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];" : "=r"(turn), "=r"(failed) : "l"(p.state));
-    offset = turn >> 31 ? p.mailbox_bytes : 0;
+    const uint2 state = cuda::load_relaxed(reinterpret_cast<const uint2*>(p.state));
+    offset = state.x >> 31 ? p.mailbox_bytes : 0;
+    failed = state.y;
   }
 
   // The last thing that a block does. All of its threads must have read the turn.
@@ -85,8 +86,8 @@ class Mailbox {
   }
 
   static __device__ __forceinline__ void store(Packet* to, Packet x) {
-    asm volatile("st.relaxed.sys.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(x.x), "r"(x.y), "r"(x.z),
-                 "r"(x.w));
+    asm volatile("st.relaxed.sys.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(x.x), "r"(x.y),
+                 "r"(x.z), "r"(x.w));
   }
 
   // The first thread to time out tells the others, so that a whole launch takes one time-out at most.
@@ -94,7 +95,7 @@ class Mailbox {
     uint64_t now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
     if (since == 0) since = now;
-    asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(failed) : "l"(&p.state->failed));
+    failed = cuda::load_relaxed(&p.state->failed);
     if (failed || int64_t(now - since) < p.link.timeout_ns) return;
     failed = 1;
     if (atomicExch(&p.state->failed, 1) == 0) *static_cast<volatile uint32_t*>(p.link.alarm) = 1;

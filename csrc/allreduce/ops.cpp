@@ -17,7 +17,8 @@ void run(const char* op, const Call& call, const norm::Params& rows, const Chann
   call.need_dtype(state, {DType::i32});
   call.need_shape(state, {sizeof(State) / sizeof(int32_t)});
   call.need_unit_stride(state);
-  if (!state.aligned(alignof(State))) call.fail("state is not aligned to ", alignof(State), " bytes, but must be");
+  if (!state.aligned(alignof(State)))
+    call.fail("state is not aligned to ", alignof(State), " bytes, but must be");
 
   const auto [link, capacity, device] = healthy_link(op, channel.link);
   const int64_t tokens = rows.rows.count;
@@ -25,7 +26,8 @@ void run(const char* op, const Call& call, const norm::Params& rows, const Chann
     call.fail("x has ", tokens, " rows of ", rows.hidden, " in ", rows.dtype, ", but must have at most ",
               capacity.max_tokens, " rows of ", capacity.hidden, " in ", capacity.dtype);
   }
-  if (!call.on_gpu() || call.gpu().index != device) call.fail("x is not on the communicator's GPU, but must be");
+  if (!call.on_gpu() || call.gpu().index != device)
+    call.fail("x is not on the communicator's GPU, but must be");
   if (tokens == 0) return;
 
   const norm::Layout layout = capacity.layout();
@@ -64,10 +66,11 @@ void allreduce(Tensor x_tensor, Tensor state, int64_t link, std::optional<bool> 
   run("allreduce", call, rows, {state, link, oneshot});
 }
 
-void allreduce_add_rmsnorm(Tensor x, Tensor residual, Tensor weight, double eps, double weight_bias, Tensor state,
-                           int64_t link, std::optional<bool> oneshot, Tensor out, Tensor new_residual) {
-  run_fused("allreduce_add_rmsnorm", {x, &residual, weight, eps, weight_bias}, {out, std::nullopt, new_residual},
-            {state, link, oneshot});
+void allreduce_add_rmsnorm(Tensor x, Tensor residual, Tensor weight, double eps, double weight_bias,
+                           Tensor state, int64_t link, std::optional<bool> oneshot, Tensor out,
+                           Tensor new_residual) {
+  run_fused("allreduce_add_rmsnorm", {x, &residual, weight, eps, weight_bias},
+            {out, std::nullopt, new_residual}, {state, link, oneshot});
 }
 
 void allreduce_add_rmsnorm_quant(Tensor x, Tensor residual, Tensor weight, double eps, MaybeTensor scale,

@@ -17,7 +17,7 @@ struct Link {
   uint32_t* alarm;           // In host memory: a copy of `State::failed`.
   int64_t timeout_ns;
   int rank;
-  bool shares_gpu;  // The ranks are streams of one GPU.
+  bool shares_gpu;  // Some ranks run on one GPU, so a kernel that starts early could keep another's out.
 };
 
 struct Params {
@@ -26,15 +26,11 @@ struct Params {
   int64_t mailbox_bytes;
   Routes routes;
   norm::Layout layout;
-  int threads_log2;   // For rows that share a block.
+  int threads_log2;  // For rows that share a block.
   int rows_per_block;
   norm::Params norm;  // Without a residual there is no norm, and `out` takes the sum.
 };
 
 void allreduce_cuda(const Params& p, int blocks, Gpu gpu);
-
-// Loading a kernel waits for the current GPU to be idle, which it never is while a rank on it waits for this
-// one. This loads a communicator's kernels beforehand.
-void load_kernels(const Capacity& capacity);
 
 }  // namespace fi::allreduce

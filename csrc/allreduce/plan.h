@@ -30,8 +30,8 @@ constexpr int64_t kOneShotRoom = 16 << 20;
 struct Routes {
   int ranks;
   bool oneshot;
-  int packets;        // In a row.
-  Divisor slice;      // Packets in a part. Whole lines, so the last owners may have fewer or none.
+  int packets;         // In a row.
+  Divisor slice;       // Packets in a part. Whole lines, so the last owners may have fewer or none.
   int64_t first_part;  // Where the parts start within a row's packets.
   int64_t row_stride;
 
@@ -54,7 +54,8 @@ struct Routes {
 
   // Places in a mailbox, in packets. `place` counts within the part.
   FI_HD int64_t part_at(int64_t row, int slot, uint32_t place) const {
-    return row * row_stride + first_part + ((place / kLine * (ranks - 1)) * kLine + place % kLine) + slot * kLine;
+    return row * row_stride + first_part + ((place / kLine * (ranks - 1)) * kLine + place % kLine) +
+           slot * kLine;
   }
   FI_HD int64_t sum_at(int64_t row, int packet) const { return row * row_stride + packet; }
 };
@@ -85,7 +86,9 @@ struct Capacity {
   }
 
   int64_t mailbox_bytes() const {
-    const auto needed = [&](bool oneshot) { return Routes(ranks, row_bytes(), oneshot).mailbox_bytes(max_tokens); };
+    const auto needed = [&](bool oneshot) {
+      return Routes(ranks, row_bytes(), oneshot).mailbox_bytes(max_tokens);
+    };
     return greater(needed(false), lesser(needed(true), kOneShotRoom));
   }
 
@@ -123,6 +126,8 @@ FI_HD void run_steps(Steps& steps, bool oneshot, int64_t first, int64_t stride, 
 
 // What a block adds to its rank's 32-bit turn counter when it ends. A grid's shares come to 2^31, so the top
 // bit, which names the mailbox in use, flips with the last block and not before.
-FI_HD uint32_t share_of_turn(uint32_t block, uint32_t blocks) { return block == 0 ? (1u << 31) - (blocks - 1) : 1; }
+FI_HD uint32_t share_of_turn(uint32_t block, uint32_t blocks) {
+  return block == 0 ? (1u << 31) - (blocks - 1) : 1;
+}
 
 }  // namespace fi::allreduce

@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import norm
-from . import ops
+from . import ops, peers
+from .link import Link, Shape
 from .meeting import Meeting
 
 DTYPES = torch.float16, torch.bfloat16, torch.float32
@@ -74,12 +75,25 @@ class Communicator:
             if not good:
                 raise ValueError(f"Communicator: {name} is {value!r}, but must be {need}")
 
-        self.max_tokens, self.hidden, self.dtype, self.timeout = max_tokens, hidden, dtype, float(timeout)
-        self.rank, self.world_size, self.backend = group.rank(), group.size(), str(backend)
-        self._group_name: str = group.group_name
-        self._state = ops.new_state(device)
-        self.device = self._state.device
-        self._closed = False
+        shape = Shape(group.size(), max_tokens, hidden, dtype)
+        state = ops.new_state(device)
+        link = peers.connect(meeting, shape, state.device, timeout)
+        self._start(shape, group.rank(), state, timeout, link, str(backend), group.group_name)
+
+    def _start(
+        self,
+        shape: Shape,
+        rank: int,
+        state: Tensor,
+        timeout: float,
+        link: Link | None,
+        group_backend: str,
+        group_name: str,
+    ) -> None:
+        self.world_size, self.max_tokens, self.hidden, self.dtype = shape
+        self.rank, self.device, self.timeout = rank, state.device, float(timeout)
+        self.backend = group_backend if link is None else "peer_memory"
+        self._state, self._link, self._group_name, self._closed = state, link, group_name, False
 
     def allreduce(self, x: Tensor, *, oneshot: bool | None = None, out: Tensor | None = None) -> Tensor:
         """The sum of every rank's `x`.
@@ -90,8 +104,12 @@ class Communicator:
                 Both give the same bits.
             out: Holds the sum if given. It may be `x`.
         """
-        self._check_call("allreduce", x, oneshot)
-        return self._sum_by_group(x, out)
+        link = self._link_for("allreduce", x, oneshot)
+        if link is None:
+            return self._sum_by_group(x, out)
+        out = x.new_empty(x.shape) if out is None else out
+        torch.ops.fi._allreduce.default(x, self._state, link, oneshot, out)
+        return out
 
     def allreduce_add_rmsnorm(
         self,
@@ -110,11 +128,18 @@ class Communicator:
         Returns:
             `(out, new_residual)`.
         """
-        self._check_call("allreduce_add_rmsnorm", x, oneshot)
-        total = self._sum_by_group(x)
-        return norm.add_rmsnorm(
-            total, residual, weight, eps, weight_bias=weight_bias, out=out, new_residual=new_residual
+        link = self._link_for("allreduce_add_rmsnorm", x, oneshot)
+        if link is None:
+            total = self._sum_by_group(x)
+            return norm.add_rmsnorm(
+                total, residual, weight, eps, weight_bias=weight_bias, out=out, new_residual=new_residual
+            )
+        out = x.new_empty(x.shape) if out is None else out
+        new_residual = x.new_empty(x.shape) if new_residual is None else new_residual
+        torch.ops.fi._allreduce_add_rmsnorm.default(
+            x, residual, weight, eps, weight_bias, self._state, link, oneshot, out, new_residual
         )
+        return out, new_residual
 
     def allreduce_add_rmsnorm_quant(
         self,
@@ -137,20 +162,41 @@ class Communicator:
         Returns:
             `(q, scales, new_residual)`.
         """
-        options: dict[str, Any]
-        options = {"scale": scale, "group_size": group_size, "dtype": dtype, "weight_bias": weight_bias}
-        self._check_call("allreduce_add_rmsnorm_quant", x, oneshot)
-        total = self._sum_by_group(x)
-        return norm.add_rmsnorm_quant(
-            total, residual, weight, eps, **options, q=q, scales=scales, new_residual=new_residual
+        link = self._link_for("allreduce_add_rmsnorm_quant", x, oneshot)
+        if link is None:
+            options: dict[str, Any]
+            options = {"scale": scale, "group_size": group_size, "dtype": dtype, "weight_bias": weight_bias}
+            total = self._sum_by_group(x)
+            return norm.add_rmsnorm_quant(
+                total, residual, weight, eps, **options, q=q, scales=scales, new_residual=new_residual
+            )
+        q = norm._new_q(x, dtype) if q is None else q
+        scales = norm._new_scales(x, group_size) if scales is None else scales
+        new_residual = x.new_empty(x.shape) if new_residual is None else new_residual
+        inputs = x, residual, weight, eps, scale, group_size, dtype, weight_bias
+        torch.ops.fi._allreduce_add_rmsnorm_quant.default(
+            *inputs, self._state, link, oneshot, q, scales, new_residual
         )
+        return q, scales, new_residual
 
     def check(self) -> None:
-        """Raises RuntimeError if a kernel has given up on another rank. It does not wait for the GPU."""
+        """Raises RuntimeError if a kernel has given up on another rank. It does not wait for the GPU.
+
+        Every call checks too, but a graph's replay cannot.
+        """
+        if self._closed:
+            raise RuntimeError("Communicator: the communicator is closed")
+        if self._link is not None:
+            self._link.check()
 
     def close(self) -> None:
-        """Waits for this rank's GPU and frees the buffers. It is not collective, and may be repeated."""
+        """Waits for this rank's GPU and frees the buffers. It is not collective, and may be repeated.
+
+        A CUDA graph that holds a call must not be replayed afterwards.
+        """
         self._closed = True
+        if self._link is not None:
+            self._link.close()
 
     def __enter__(self) -> "Communicator":
         return self
@@ -158,7 +204,8 @@ class Communicator:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _check_call(self, op: str, x: Tensor, oneshot: bool | None) -> None:
+    def _link_for(self, op: str, x: Tensor, oneshot: bool | None) -> int | None:
+        """Checks a call. Returns the link that carries it, or None if the process group does."""
         if self._closed:
             raise RuntimeError(f"{op}: the communicator is closed")
         if x.dim() == 0 or x.shape[-1] != self.hidden:
@@ -167,6 +214,13 @@ class Communicator:
             raise ValueError(f"{op}: x is {x.dtype} on {x.device}, but must be {self.dtype} on {self.device}")
         if oneshot is not None and not isinstance(oneshot, bool):
             raise ValueError(f"{op}: oneshot is {oneshot!r}, but must be None, True or False")
+        if self._link is None:
+            return None
+        if x.numel() <= self.max_tokens * self.hidden:
+            return self._link.number
+        if not torch.compiler.is_compiling():
+            self._link.check()
+        return None
 
     def _sum_by_group(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:

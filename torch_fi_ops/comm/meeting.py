@@ -1,6 +1,8 @@
 """How the ranks of a group compare notes while they set up."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -42,3 +44,14 @@ class Meeting:
                         f"Communicator: {name} is {first} on rank 0 and {theirs[name]} on rank {rank}, "
                         "but must be the same on every rank"
                     )
+
+    @contextmanager
+    def deadline(self) -> Iterator[None]:
+        """Gives torch's own waits on the group's store the same time-out."""
+        store = self.group.get_group_store()
+        usual = store.timeout
+        store.set_timeout(timedelta(seconds=self._seconds))
+        try:
+            yield
+        finally:
+            store.set_timeout(usual)

@@ -11,6 +11,21 @@ from torch import Tensor
 
 from .._library import define
 
+_NORM = "Tensor x, Tensor residual, Tensor weight, float eps"
+_CHANNEL = "Tensor(a!) state, int link, bool? oneshot"
+
+# Over peer memory. `link` is what `_allreduce_open` returned.
+define(f"_allreduce(Tensor x, {_CHANNEL}, Tensor(b!) out) -> ()")
+define(
+    f"_allreduce_add_rmsnorm({_NORM}, float weight_bias, {_CHANNEL}, "
+    "Tensor(b!) out, Tensor(c!) new_residual) -> ()"
+)
+define(
+    f"_allreduce_add_rmsnorm_quant({_NORM}, Tensor? scale, SymInt group_size, ScalarType? dtype, "
+    f"float weight_bias, {_CHANNEL}, Tensor(b!) q, Tensor(c!) scales, Tensor(d!) new_residual) -> ()"
+)
+
+# Over the process group.
 define("_allreduce_distributed(Tensor x, Tensor(a!) state, str group, float timeout, Tensor(b!) out) -> ()")
 
 
@@ -35,7 +50,7 @@ def _allreduce_distributed(x: Tensor, state: Tensor, group: str, timeout: float,
     apart = out.untyped_storage().data_ptr() != x.untyped_storage().data_ptr()
     in_place = out.dtype == dtype and out.is_contiguous() and (apart or out.is_set_to(x))
     total = (out if in_place else x.new_empty(x.shape, dtype=dtype)).copy_(x)
-    if ranks.size() > 1 and total.numel() > 0:
+    if total.numel() > 0:
         options = dist.AllreduceOptions()
         options.timeout, options.asyncOp = timedelta(seconds=max(timeout, 0.001)), False
         if (work := ranks.allreduce([total], options)) is not None:
