@@ -3,8 +3,10 @@
     python examples/generate.py
     python examples/generate.py --model path/to/folder --prompt "Why is the sky blue?"
     python examples/generate.py --model tiny
+    torchrun --nproc-per-node 3 examples/generate.py
 
 On a GPU the decode step is compiled once and captured in one CUDA graph per padded batch size.
+Under torchrun the model is split over the processes, each with a GPU of its own or all on the CPU.
 """
 
 import argparse
@@ -12,12 +14,14 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 
 import checkpoint
+import parallel
 import torch
+import torch.distributed as dist
 from llama import Batch, Layer, Llama
 from torch import Tensor
 
@@ -190,6 +194,8 @@ class Engine:
             return []
 
         tokens = self.forward(batch)[: len(requests)].argmax(dim=-1).tolist()
+        if self.model.comm is not None:
+            self.model.comm.check()  # A graph's replay cannot raise when a rank goes missing.
         for request, token in zip(requests, tokens, strict=True):
             request.output.append(token)
 
@@ -232,32 +238,53 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def main(argv: list[str] | None = None) -> None:
-    args = parse_args(argv)
-    on_gpu = args.device == "cuda"
-    dtype = args.dtype or ("bfloat16" if on_gpu else "float32")
-    loaded = checkpoint.load(args.model, torch.device(args.device), getattr(torch, dtype))
-
-    prompts = args.prompt or PROMPTS
+def serve(args: argparse.Namespace, loaded: checkpoint.Checkpoint, prompts: list[str]) -> None:
+    model = loaded.model
     requests = [Request(loaded.encode(text), args.max_new_tokens, loaded.stop_tokens) for text in prompts]
     longest = max(request.max_length for request in requests)
     engine = Engine(
-        loaded.model,
+        model,
         max_batch=args.max_batch,
         pages=args.pages or args.max_batch * math.ceil(longest / args.page_size),
         page_size=args.page_size,
-        compiled=on_gpu if args.compile is None else args.compile,
+        compiled=args.device == "cuda" if args.compile is None else args.compile,
     )
     for request in requests:
         engine.submit(request)
 
+    def say(text: str) -> None:
+        if model.comm is None or model.comm.rank == 0:
+            print(text, flush=True)
+
     start = time.perf_counter()
     for request in engine.run():
-        text = prompts[requests.index(request)]
-        print(f"> {text}\n{loaded.decode(request.output)}\n", flush=True)
+        say(f"> {prompts[requests.index(request)]}\n{loaded.decode(request.output)}\n")
     seconds = time.perf_counter() - start
     tokens = sum(len(request.output) for request in requests)
-    print(f"{tokens} tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s ({args.device}, {dtype})")
+    setup = f"{args.device}, {str(model.norm.dtype).removeprefix('torch.')}"
+    if model.comm is not None:
+        setup += f", {model.comm.world_size} ranks over {model.comm.backend}"
+    say(f"{tokens} tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s ({setup})")
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse_args(argv)
+    dtype = getattr(torch, args.dtype or ("bfloat16" if args.device == "cuda" else "float32"))
+    prompts = args.prompt or PROMPTS
+    if not dist.is_torchelastic_launched():
+        serve(args, checkpoint.load(args.model, torch.device(args.device), dtype), prompts)
+        return
+
+    with parallel.process_group(args.device) as device:
+        # The whole of a checkpoint may not fit on one GPU. A preset's weights depend on where they are drawn.
+        source = device if args.model in checkpoint.PRESETS else torch.device("cpu")
+        loaded = checkpoint.load(args.model, source, dtype)
+        # The largest step is a prefill of the longest prompts, or a padded decode.
+        lengths = sorted(len(loaded.encode(text)) for text in prompts)
+        max_tokens = max(sum(lengths[-args.max_batch :]), 2 * args.max_batch)
+        with fi.Communicator(max_tokens, loaded.model.config.hidden, dtype, device, timeout=300) as comm:
+            loaded = replace(loaded, model=parallel.shard(loaded.model, comm))
+            serve(args, loaded, prompts)
 
 
 if __name__ == "__main__":

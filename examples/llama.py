@@ -70,10 +70,20 @@ def rope_table(config: Config) -> Tensor:
     return torch.cat([angles.cos(), angles.sin()], dim=-1)
 
 
+def add_norm(
+    comm: fi.Communicator | None, x: Tensor, residual: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """With a communicator, `x` is this rank's term of a sum."""
+    if comm is None:
+        return fi.add_rmsnorm(x, residual, weight, eps)
+    return comm.allreduce_add_rmsnorm(x, residual, weight, eps)
+
+
 class Layer(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, comm: fi.Communicator | None = None) -> None:
         super().__init__()
         self.config = c = config
+        self.comm = comm
         self.attention_norm = nn.Parameter(torch.ones(c.hidden))
         self.qkv = nn.Linear(c.hidden, (c.heads + 2 * c.kv_heads) * c.head_dim, bias=False)
         self.out = nn.Linear(c.heads * c.head_dim, c.hidden, bias=False)
@@ -92,7 +102,7 @@ class Layer(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The hidden state comes and goes as `x + residual`, so that the next norm does the addition."""
         c = self.config
-        x, residual = fi.add_rmsnorm(x, residual, self.attention_norm, c.eps)
+        x, residual = add_norm(self.comm, x, residual, self.attention_norm, c.eps)
         q, k, v = self.qkv(x).unflatten(-1, (-1, c.head_dim)).split([c.heads, c.kv_heads, c.kv_heads], dim=1)
         q = fi.rope_append_kv(q, k, v, kv_cache, batch.slots, batch.positions, cos_sin)
 
@@ -104,7 +114,7 @@ class Layer(nn.Module):
                 *paged, batch.cu_seqlens_q, batch.max_q_len, window_left=c.window_left, workspace=workspace
             )
 
-        x, residual = fi.add_rmsnorm(self.out(attended.flatten(1)), residual, self.mlp_norm, c.eps)
+        x, residual = add_norm(self.comm, self.out(attended.flatten(1)), residual, self.mlp_norm, c.eps)
         gate, up = self.gate_up(x).chunk(2, dim=-1)
         return self.down(F.silu(gate) * up), residual
 
@@ -112,13 +122,13 @@ class Layer(nn.Module):
 class Llama(nn.Module):
     cos_sin: Tensor
 
-    def __init__(self, config: Config) -> None:
-        """Builds the model with no storage; `load` gives it weights."""
+    def __init__(self, config: Config, comm: fi.Communicator | None = None) -> None:
+        """Builds the model with no storage; `load` gives it weights. With `comm`, it is one rank's part."""
         super().__init__()
-        self.config = config
+        self.config, self.comm = config, comm
         with torch.device("meta"):
             self.embedding = nn.Parameter(torch.empty(config.vocab, config.hidden))
-            self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
+            self.layers = nn.ModuleList(Layer(config, comm) for _ in range(config.layers))
             self.norm = nn.Parameter(torch.ones(config.hidden))
             self.head = nn.Linear(config.hidden, config.vocab, bias=False)
 
@@ -140,12 +150,13 @@ class Llama(nn.Module):
         run_layer: Callable[..., tuple[Tensor, Tensor]] = Layer.forward,
     ) -> Tensor:
         """Appends the batch to the cache and returns each request's next-token logits, `[B, vocab]`."""
-        x = F.embedding(batch.tokens, self.embedding)
-        residual = torch.zeros_like(x)
+        # The embedding enters as the residual, which ranks do not sum, so the first layer is like the rest.
+        residual = F.embedding(batch.tokens, self.embedding)
+        x = torch.zeros_like(residual)
         for layer, kv_cache in zip(self.layers, cache, strict=True):
             x, residual = run_layer(layer, x, residual, self.cos_sin, batch, kv_cache, workspace)
         if batch.cu_seqlens_q is not None:
             last = batch.cu_seqlens_q[1:] - 1
             x, residual = x[last], residual[last]
-        x, _ = fi.add_rmsnorm(x, residual, self.norm, self.config.eps)
+        x, _ = add_norm(self.comm, x, residual, self.norm, self.config.eps)
         return self.head(x)
