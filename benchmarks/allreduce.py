@@ -151,8 +151,7 @@ def measure(ranks: Ranks, contestants: dict[str, Contestant], tokens: int) -> di
     for name, contestant in contestants.items():
         steps: list[Step] = [partial(contestant, sets[i % count]) for i in range(LAUNCHES)]
         if isinstance(ranks, StreamRanks):
-            with ranks.rehearsal():
-                ranks.run(steps[0])
+            ranks.rehearse(steps[0])
         sets[0].spoil()
         ranks.run(steps[0])
         ranks.check()

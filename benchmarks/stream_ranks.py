@@ -1,13 +1,12 @@
 """Ranks as streams of one GPU. Unlike processes, which take turns on it, they really run at the same time.
 
 A rank's kernel spins until the last rank's has been launched, so nothing between those launches may wait for
-the GPU. Loading a kernel, allocating memory and a graph's first replay all might: `rehearsal` gets them done.
+the GPU. Loading a kernel, allocating memory and a graph's first replay all might: `rehearse` gets them done.
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ import torch
 import torch_fi_ops as fi
 from torch_fi_ops.comm import ops
 from torch_fi_ops.comm.link import EMPTY, Link, Shape
+from torch_fi_ops.comm.peers import MAX_RANKS
 from torch_fi_ops.tuning.clock import capture
 
 # Streams that share one of the GPU's queues wait for each other. CUDA reads this when it starts.
@@ -22,6 +22,12 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 # What every rank does in turn. It takes the rank's communicator.
 Step = Callable[[fi.Communicator], Any]
+
+
+@cache
+def _streams() -> list[torch.cuda.Stream]:
+    # Made one after another and from the pool that nothing else draws on, they get different queues.
+    return [torch.cuda.Stream(priority=-1) for _ in range(MAX_RANKS)]
 
 
 class StreamRanks:
@@ -35,7 +41,7 @@ class StreamRanks:
     GUARD = 4096
 
     def __init__(self, shape: Shape, *, timeout: float = 5.0, multiprocessors: int | None = None) -> None:
-        self.streams = [torch.cuda.Stream() for _ in range(shape.ranks)]
+        self.streams = _streams()[: shape.ranks]
         device = self.streams[0].device
         share = multiprocessors or torch.cuda.get_device_properties().multi_processor_count // shape.ranks
         size = shape.buffer_bytes(share) + 2 * self.GUARD
@@ -71,16 +77,14 @@ class StreamRanks:
         def replay(comm: fi.Communicator) -> None:
             graphs[comm.rank].replay()
 
-        with self.rehearsal():
-            self.run(replay)
+        self.rehearse(replay)
         return replay
 
-    @contextmanager
-    def rehearsal(self) -> Iterator[None]:
-        """Inside, the kernels take it that a rank has timed out: they write NaN, and neither send nor wait."""
+    def rehearse(self, *steps: Step) -> None:
+        """Runs the steps as if a rank had timed out: the kernels write NaN, and neither send nor wait."""
         for comm in self.comms:
             comm._state[1:].fill_(1)
-        yield
+        self.run(*steps)
         for comm in self.comms:
             comm._state.zero_()
         torch.cuda.synchronize()

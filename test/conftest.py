@@ -1,12 +1,15 @@
-"""The `device` fixture, and what happens to a GPU test that cannot run."""
+"""The `device` and `ranks` fixtures, and what happens to a GPU test that cannot run."""
 
 import os
 
 # Threads that spin between the references' many small ops are ten times slower on shared cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Ranks that are streams need a hardware queue each, and CUDA reads this only when it starts.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 import pytest
 import torch
+from rank_processes import RankProcesses
 
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     # Two threads at least, so that the CPU kernels still run in parallel.
@@ -16,6 +19,13 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def ranks(request):
+    processes = RankProcesses(request.param)
+    yield processes
+    processes.stop()
 
 
 def pytest_runtest_setup(item):

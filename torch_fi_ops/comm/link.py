@@ -48,6 +48,7 @@ class Link:
 
     Attributes:
         number: What the ops take.
+        addresses: Of each rank's buffer, in this process.
     """
 
     def __init__(
@@ -64,7 +65,7 @@ class Link:
     ) -> None:
         # A kernel that times out writes here, where the host can look without waiting for the GPU.
         self._alarm = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
-        self._row = shape.row(device)
+        self._row, self.addresses = shape.row(device), list(addresses)
         table = torch.tensor([*addresses, self._alarm.data_ptr()], device="cpu")
         self.number: int = torch.ops.fi._allreduce_open(
             self._row, table, rank, shape.max_tokens, multiprocessors, shares_gpu, timeout

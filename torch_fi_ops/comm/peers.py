@@ -47,7 +47,9 @@ def connect(meeting: Meeting, shape: Shape, device: torch.device, timeout: float
     with torch.cuda.device(device):
         failure = None
         try:
-            buffer = symmetric_memory.empty(size, dtype=torch.uint8, device=device).fill_(EMPTY)
+            # Not `symmetric_memory.empty`, whose pool would keep the buffer after the link is closed.
+            buffer = symmetric_memory._SymmetricMemory.empty_strided_p2p((size,), (1,), torch.uint8, device)
+            buffer.fill_(EMPTY)
             torch.cuda.synchronize()
         except RuntimeError as error:
             failure = str(error)

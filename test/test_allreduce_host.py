@@ -1,0 +1,176 @@
+"""What a CPU can check of the peer-memory path: its protocol, its sizes, its checks and how it compiles."""
+
+import re
+import subprocess
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from exchanges import Exchange
+from torch._dynamo.backends.common import aot_autograd
+
+import torch_fi_ops as fi
+from torch_fi_ops.comm import ops, peers
+from torch_fi_ops.comm.link import Link, Shape
+
+HERE = Path(__file__).parent
+CPU, BF16 = torch.device("cpu"), torch.bfloat16
+MIB = 2**20
+
+
+def test_the_protocol_delivers_every_packet_once_in_any_order_of_blocks(tmp_path):
+    program = tmp_path / "check"
+    flags = ["-std=c++20", "-O1", "-fsanitize=undefined", "-fno-sanitize-recover"]
+    subprocess.run(
+        ["c++", *flags, "-I", HERE.parent / "csrc", HERE / "allreduce_check.cpp", "-o", program], check=True
+    )
+    result = subprocess.run([program], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("ranks", "max_tokens", "mebibytes"),
+    [
+        (2, 256, 8),
+        (4, 256, 14),
+        (8, 256, 30),
+        (2, 8192, 194),
+        (4, 8192, 226),
+        (8, 8192, 242),
+        (2, 262145, 6146),
+    ],
+)
+def test_buffer_sizes_are_as_documented(ranks, max_tokens, mebibytes):
+    assert round(Shape(ranks, max_tokens, 4096, BF16).buffer_bytes(132) / MIB) == mebibytes
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("ranks", 1), ("ranks", 9), ("hidden", 12), ("max_tokens", -1), ("max_tokens", 2**62)]
+)
+def test_a_shape_that_the_kernels_cannot_take_has_no_size(name, value):
+    with pytest.raises(ValueError, match=f"{name} is {value}|{value} {name}"):
+        Shape(2, 8, 64, BF16)._replace(**{name: value}).buffer_bytes(132)
+
+
+def linked(memory=None):
+    """A communicator whose calls reach the ops. On a CPU they make every check, and then refuse."""
+    shape, comm = Shape(2, 16, 192, BF16), object.__new__(fi.Communicator)
+    link = Link(shape, 1, CPU, [0, 0], memory, multiprocessors=1, shares_gpu=False, timeout=2.5)
+    comm._start(shape, 1, ops.new_state(CPU), 2.5, link, "", "")
+    return comm
+
+
+@pytest.mark.parametrize("form", ["sum", "gemma", "static fp8", "row fp8", "group fp8"])
+def test_the_ops_name_a_bad_argument(form):
+    side = Exchange.draw(2, (3, 192), BF16, form, "cpu").side(0)
+    method, good = side.method(linked()), side.keywords()
+    for keywords in good, side.keywords(allocate=True):
+        with pytest.raises(ValueError, match=f"{method.__name__}: x is not on the communicator's GPU"):
+            method(**keywords, oneshot=False)
+    for name, buffer in side.buffers.items():
+        tensor = buffer.tensor
+        faults = [
+            tensor.new_empty(tensor.shape, dtype=torch.float64),
+            tensor.new_empty(*tensor.shape[:-1], 5),
+        ]
+        if tensor.shape[-1] > 1 and name != "weight":
+            faults.append(tensor.new_empty(*tensor.shape, 2)[..., 0])
+        if name in side.exchange.expected:
+            faults.append(tensor[:1].expand_as(tensor))
+        for fault in faults:
+            with pytest.raises(ValueError, match=rf"{method.__name__}: {name} (?!is not on)"):
+                method(**good | {name: fault})
+    assert all(buffer.is_unchanged() for buffer in side.buffers.values())
+
+
+@pytest.mark.parametrize(
+    "x", [torch.ones(17, 192, dtype=BF16), torch.ones(1, 64, dtype=BF16), torch.ones(1, 192)]
+)
+def test_a_raw_op_refuses_what_the_buffers_were_not_made_for(x):
+    comm = linked()
+    with pytest.raises(ValueError, match=r"must have at most 16 rows of 192 in .*bfloat16"):
+        torch.ops.fi._allreduce(x, comm._state, comm._link.number, None, x)
+
+
+def test_the_alarm_fails_every_later_call():
+    comm = linked()
+    comm.check()
+    comm._link._alarm.fill_(1)
+    for tokens in 0, 3, 17:
+        with pytest.raises(RuntimeError, match=r"rank 1 timed out after waiting 2\.5 s"):
+            comm.allreduce(torch.ones(tokens, 192, dtype=BF16))
+    with pytest.raises(RuntimeError, match="timed out"):
+        comm.check()
+
+
+@pytest.mark.parametrize("how", ["closed", "collected"])
+def test_the_memory_goes_with_the_link(how):
+    memory = torch.empty(1)
+    comm, alive = linked(memory), weakref.ref(memory)
+    state, number, x = comm._state, comm._link.number, torch.ones(1, 192, dtype=BF16)
+    del memory
+    assert alive() is not None
+    if how == "closed":
+        comm.close()
+    else:
+        del comm
+    assert alive() is None
+    # As a compiled graph would call it.
+    with pytest.raises(RuntimeError, match="the communicator is closed"):
+        torch.ops.fi._allreduce(x, state, number, None, x)
+
+
+@pytest.mark.compile
+def test_a_compiled_graph_chains_every_call_through_the_state():
+    def calls(comm, x, weight):
+        comm.allreduce_add_rmsnorm_quant(x, x, weight, group_size=64)
+        comm.allreduce_add_rmsnorm(x, x, weight, oneshot=True)
+        return comm.allreduce(x)
+
+    graphs = []
+
+    def keep(graph, inputs):
+        graphs.append(graph.graph)
+        return graph
+
+    compiled = torch.compile(calls, backend=aot_autograd(fw_compiler=keep), fullgraph=True, dynamic=True)
+    with pytest.raises(ValueError, match="not on the communicator's GPU"):
+        compiled(linked(), torch.ones(3, 192, dtype=BF16), torch.ones(192))
+
+    def calls_before(node):
+        return {
+            call
+            for source in node.all_input_nodes
+            for call in (source, *calls_before(source))
+            if call in ours
+        }
+
+    ours = [node for node in graphs[0].nodes if node.args and re.match(r"fi\._", str(node.args[0]))]
+    names = "_allreduce_add_rmsnorm_quant", "_allreduce_add_rmsnorm", "_allreduce"
+    assert [node.args[0] for node in ours] == [getattr(torch.ops.fi, name).default for name in names]
+    assert [calls_before(node) for node in ours] == [set(ours[:i]) for i in range(3)]
+
+
+def seats(**changes):
+    """Two ranks that can map each other's memory, but for the changes to the second."""
+    first = peers.Seat("host", "gpu0", 0, ["gpu0", "gpu1"], 132, False, 0)
+    return [first, first._replace(**{"gpu": "gpu1", "index": 1} | changes)]
+
+
+def test_peer_memory_needs_one_machine_and_access_both_ways():
+    assert peers.can_map(seats())
+    assert not peers.can_map(seats(host="other"))
+    assert not peers.can_map(seats(reachable=["gpu1"]))
+    assert not peers.can_map(seats(gpu="gpu2", reachable=["gpu0", "gpu2"]))
+
+
+def test_ranks_share_a_gpu_only_if_all_allow_it():
+    shared = seats(gpu="gpu0", index=0, may_overlap=True)
+    assert not peers.can_map(shared)
+    assert peers.can_map([seat._replace(may_overlap=True) for seat in shared])
+
+
+def test_ranks_with_different_histories_warn_and_use_the_group():
+    with pytest.warns(UserWarning, match=r"different numbers of communicators \(0 to 1\)"):
+        assert not peers.can_map(seats(mappings_made=1))
