@@ -207,10 +207,11 @@ class Rounds:
         if wrong.any():
             row, rank = wrong.T.nonzero()[0].tolist()
             call = sum(end <= row for end in self.ends)
+            sums = self.sums[rank, row]
             pytest.fail(
                 f"lap {lap}: {wrong.sum(1).tolist()} rows are wrong, first row {row} of rank {rank}, in call "
                 f"{call} with (oneshot, fused) {self.plans[call]}; it has "
-                f"{self.sums[rank, row].isnan().sum()} NaNs in {(self.sums[rank, row] != total[row]).sum()} wrong sums"
+                f"{sums.isnan().sum()} NaNs in {(sums != total[row]).sum()} wrong sums"
             )
 
 
