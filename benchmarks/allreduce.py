@@ -183,13 +183,14 @@ def main() -> None:
     add("--tokens", type=int, nargs="+", default=[1, 64, 2048], help="default: 1 64 2048")
     add("--hidden", type=int, default=4096, help="default: 4096")
     add("--ranks", type=int, nargs="+", choices=range(2, 9), help="without torchrun (default: 2 4 8)")
+    add("--multiprocessors", type=int, help="without torchrun: SMs for each rank (default: an equal share)")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("torch sees no GPU")
     if min(*args.tokens, args.hidden) < 1:
         parser.error("--tokens and --hidden must be at least 1")
-    if args.ranks and dist.is_torchelastic_launched():
-        parser.error("--ranks is for streams; under torchrun, --nproc-per-node sets the ranks")
+    if (args.ranks or args.multiprocessors) and dist.is_torchelastic_launched():
+        parser.error("--ranks and --multiprocessors are for streams; under torchrun each rank has a GPU")
 
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
     torch.cuda.set_device(device)
@@ -203,7 +204,8 @@ def main() -> None:
     else:
         print_line(f"{machine}, ranks as streams")
         for count in args.ranks or [2, 4, 8]:
-            with StreamRanks(Shape(count, max(args.tokens), args.hidden, DTYPE)) as ranks:
+            shape = Shape(count, max(args.tokens), args.hidden, DTYPE)
+            with StreamRanks(shape, multiprocessors=args.multiprocessors) as ranks:
                 print_table(ranks, OURS, args.tokens)
 
 

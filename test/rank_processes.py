@@ -2,10 +2,13 @@
 
 import multiprocessing
 import os
+import subprocess
+import sys
 import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import pytest
 import torch
@@ -82,3 +85,15 @@ class RankProcesses:
 def own_pair():
     """Collective. Makes the groups {0, 1} and {2, 3}, and returns this rank's."""
     return dist.new_subgroups(2)[0]
+
+
+def torchrun(processes, *command):
+    """Returns what the processes print."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.check_output(
+        [*launcher, f"--nproc-per-node={processes}", *command],
+        env=env,
+        text=True,
+        timeout=LIMIT_SECONDS["cpu"],
+    )

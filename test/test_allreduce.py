@@ -6,15 +6,17 @@ milliseconds; test_allreduce_streams.py has the many rounds and the sweeps of th
 
 import ctypes
 import os
+import re
 import time
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from exchanges import ALIASES, FORMS, Exchange, assert_same_bits, probe, special_parts
-from rank_processes import RANKS, own_pair
+from rank_processes import RANKS, own_pair, torchrun
 
 import torch_fi_ops as fi
 from torch_fi_ops.comm import meeting
@@ -350,3 +352,10 @@ def compiled_beside_eager(device):
 @pytest.mark.compile
 def test_compiled_calls_are_neither_dropped_nor_reordered(ranks):
     ranks.run(compiled_beside_eager)
+
+
+def test_the_manual_s_example_runs(tmp_path):
+    page = (Path(__file__).parents[1] / "docs/allreduce.md").read_text()
+    (code,) = re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    (tmp_path / "script.py").write_text(code + "os.write(1, b'%d,' % residual.max().item())")
+    assert torchrun(2, tmp_path / "script.py") == "3,3,"

@@ -1,16 +1,12 @@
 """Tensor parallelism in examples/: the ranks together give what one process does."""
 
-import os
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
-from rank_processes import own_pair
+from rank_processes import own_pair, torchrun
 from test_example import (
     CPU,
     EXAMPLES,
@@ -75,11 +71,7 @@ def test_smollm2_on_three_processes_gives_the_text_of_one(capsys):
     text, _, _ = capsys.readouterr().out.rpartition("\n\n")
     assert "Paris" in text
 
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    env = {**os.environ, "PYTHONPATH": str(Path(fi.__file__).parents[1]), "GLOO_SOCKET_IFNAME": "lo"}
-    printed = subprocess.check_output(
-        [*torchrun, "--nproc-per-node=3", EXAMPLES / "generate.py", *options], env=env, text=True, timeout=900
-    )
+    printed = torchrun(3, EXAMPLES / "generate.py", *options)
     parallel_text, _, summary = printed.rpartition("\n\n")
     assert parallel_text == text
     assert summary.endswith("(cpu, float32, 3 ranks over gloo)\n")
