@@ -155,7 +155,7 @@ def test_a_compiled_graph_chains_every_call_through_the_state():
 def seats(**changes):
     """Two ranks that can map each other's memory, but for the changes to the second."""
     first = peers.Seat("host", "gpu0", 0, ["gpu0", "gpu1"], 132, False, 0)
-    return [first, first._replace(**{"gpu": "gpu1", "index": 1} | changes)]
+    return [first, first._replace(**{"gpu": "gpu1", "device_index": 1} | changes)]
 
 
 def test_peer_memory_needs_one_machine_and_access_both_ways():
@@ -166,7 +166,7 @@ def test_peer_memory_needs_one_machine_and_access_both_ways():
 
 
 def test_ranks_share_a_gpu_only_if_all_allow_it():
-    shared = seats(gpu="gpu0", index=0, may_overlap=True)
+    shared = seats(gpu="gpu0", device_index=0, may_overlap=True)
     assert not peers.can_map(shared)
     assert peers.can_map([seat._replace(may_overlap=True) for seat in shared])
 

@@ -48,7 +48,7 @@ class Meeting:
     @contextmanager
     def deadline(self) -> Iterator[None]:
         """Gives torch's own waits on the group's store the same time-out."""
-        store = self.group.get_group_store()
+        store: Any = self.group.get_group_store()  # Its stub lacks `timeout`.
         usual = store.timeout
         store.set_timeout(timedelta(seconds=self._seconds))
         try:

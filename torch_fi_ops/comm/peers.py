@@ -21,7 +21,7 @@ class Seat(NamedTuple):
 
     host: str
     gpu: str
-    index: int
+    device_index: int
     reachable: list[str]
     multiprocessors: int
     may_overlap: bool
@@ -80,7 +80,7 @@ def can_map(seats: list[Seat]) -> bool:
     ):
         return False
     # Symmetric memory refuses two ranks with one device index, unless it is told to allow them.
-    if len({seat.index for seat in seats}) < len(seats) and not all(seat.may_overlap for seat in seats):
+    if len({seat.device_index for seat in seats}) < len(seats) and not all(seat.may_overlap for seat in seats):
         return False
     # It also names its store keys by a count that is kept per process, not per group.
     if len(made := {seat.mappings_made for seat in seats}) > 1:
@@ -101,7 +101,7 @@ def _seat(device: torch.device) -> Seat:
     return Seat(
         host=socket.gethostname(),
         gpu=str(gpus[own].uuid),
-        index=own,
+        device_index=own,
         reachable=[str(gpus[i].uuid) for i in reachable],
         multiprocessors=gpus[own].multi_processor_count,
         may_overlap=os.environ.get("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES") == "1",
