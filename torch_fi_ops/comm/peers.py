@@ -75,12 +75,11 @@ def connect(meeting: Meeting, shape: Shape, device: torch.device, timeout: float
 
 
 def can_map(seats: list[Seat]) -> bool:
-    if any(
-        theirs.host != mine.host or theirs.gpu not in mine.reachable for mine in seats for theirs in seats
-    ):
+    if any(a.host != b.host or b.gpu not in a.reachable for a in seats for b in seats):
         return False
     # Symmetric memory refuses two ranks with one device index, unless it is told to allow them.
-    if len({seat.device_index for seat in seats}) < len(seats) and not all(seat.may_overlap for seat in seats):
+    indices = {seat.device_index for seat in seats}
+    if len(indices) < len(seats) and not all(seat.may_overlap for seat in seats):
         return False
     # It also names its store keys by a count that is kept per process, not per group.
     if len(made := {seat.mappings_made for seat in seats}) > 1:
