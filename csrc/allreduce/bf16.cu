@@ -1,0 +1,3 @@
+#include "allreduce/kernel.cuh"
+
+template fi::allreduce::Launcher fi::allreduce::tuned_launcher<fi::DType::bf16>(const Params&);
