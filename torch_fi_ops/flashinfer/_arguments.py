@@ -1,0 +1,31 @@
+"""Checks and conversions that every adapter shares."""
+
+import torch
+from torch import Tensor
+
+
+def refuse(op: str, **given: bool) -> None:
+    """Raises for the first argument whose value asks for something that our ops cannot do."""
+    for name, unsupported in given.items():
+        if unsupported:
+            raise NotImplementedError(f"{op}: this value of {name} is not supported by torch_fi_ops")
+
+
+def check_choice(op: str, name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{op}: {name} is {value!r}, but must be one of {choices}")
+
+
+def check_result(op: str, name: str, result: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
+    """For a caller's buffer that no op sees, because it is filled by a copy afterwards."""
+    if result.shape != shape:
+        raise ValueError(f"{op}: {name} has shape {list(result.shape)}, but must have shape {list(shape)}")
+    if result.device != device:
+        raise ValueError(f"{op}: {name} is on {result.device}, but must be on {device}")
+
+
+def scale_tensor(scale: float | Tensor, device: torch.device) -> Tensor:
+    if isinstance(scale, Tensor):
+        return scale.to(device, torch.float32)
+    # Unlike `torch.tensor`, this copies nothing from the host, so a graph can capture it.
+    return torch.full((1,), scale, dtype=torch.float32, device=device)

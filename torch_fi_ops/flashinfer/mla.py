@@ -1,0 +1,122 @@
+"""FlashInfer's MLA decode."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _attention
+from ._arguments import check_choice, refuse
+from ._attention import Scale, Sinks
+
+__all__ = ["trtllm_batch_decode_with_kv_cache_mla"]
+
+
+def trtllm_batch_decode_with_kv_cache_mla(
+    query: Tensor,
+    kv_cache: Tensor,
+    workspace_buffer: Tensor,
+    qk_nope_head_dim: int,
+    kv_lora_rank: int,
+    qk_rope_head_dim: int,
+    block_tables: Tensor,
+    seq_lens: Tensor | None,
+    max_seq_len: int,
+    sparse_mla_top_k: int = 0,
+    out: Tensor | None = None,
+    bmm1_scale: Scale = 1.0,
+    bmm2_scale: Scale = 1.0,
+    sinks: Sinks = None,
+    skip_softmax_threshold_scale_factor: float | None = None,
+    enable_pdl: bool | None = None,
+    backend: str = "auto",
+    is_var_seq: bool = True,
+    uses_shared_paged_kv_idx: bool = True,
+    lse: Tensor | None = None,
+    return_lse: bool = False,
+    cute_dsl_impl: str = "auto",
+    kv_scale_format: str = "auto",
+    cum_seq_lens_q: Tensor | None = None,
+    max_q_len: int | None = None,
+    multi_ctas_kv_counter_buffer: Tensor | None = None,
+    sparse_mla_top_k_lens: Tensor | None = None,
+    enable_dcp: bool = False,
+    cp_world: int = 1,
+    cp_rank: int = 0,
+    causal_seqlens_kv_global: Tensor | None = None,
+    use_fp16_softmax: bool | None = None,
+    return_lse_base: str | None = None,
+    batch_invariant: bool = False,
+) -> Any:
+    """`mla_decode`, with the scales and counters of `trtllm_batch_decode_with_kv_cache`.
+
+    Args:
+        query: `[B, q_len, H, D]`, or `[tokens, H, D]` with `cum_seq_lens_q`. `D` is `kv_lora_rank +
+            qk_rope_head_dim`. FP8 queries give bfloat16, unless `out` has another dtype.
+        kv_cache: `[pages, page_size, D]` or `[pages, 1, page_size, D]`.
+        lse: `[tokens, H]` or `[B, q_len, H]`. A new one has the first shape, or with the backend
+            "cute-dsl" the second.
+        max_q_len: Goes with `cum_seq_lens_q`. Without it, the number of tokens serves as the bound.
+        return_lse_base: "base2" or "basee". The default is base 2, except where FlashInfer's is e: with
+            the backend "cute-dsl", and with "auto" and `cum_seq_lens_q`.
+
+    Returns:
+        `out`, which is `[..., H, kv_lora_rank]`, or `(out, lse)` with `return_lse`.
+    """
+    op = "trtllm_batch_decode_with_kv_cache_mla"
+    refuse(
+        op,
+        sparse_mla_top_k=sparse_mla_top_k != 0,
+        sparse_mla_top_k_lens=sparse_mla_top_k_lens is not None,
+        skip_softmax_threshold_scale_factor=bool(skip_softmax_threshold_scale_factor),
+        backend=backend in ("sparse", "cudnn"),
+        uses_shared_paged_kv_idx=not uses_shared_paged_kv_idx,
+        kv_scale_format=kv_scale_format != "auto",
+        enable_dcp=enable_dcp,
+        cp_world=cp_world != 1,
+        cp_rank=cp_rank != 0,
+        causal_seqlens_kv_global=causal_seqlens_kv_global is not None,
+        use_fp16_softmax=bool(use_fp16_softmax),
+        batch_invariant=batch_invariant,
+    )
+    check_choice(op, "backend", backend, ("auto", "xqa", "trtllm-gen", "cute-dsl", "cake"))
+    check_choice(op, "cute_dsl_impl", cute_dsl_impl, ("auto", "modular", "monolithic"))
+    check_choice(op, "return_lse_base", return_lse_base, (None, "base2", "basee"))
+    if seq_lens is None:
+        raise ValueError(f"{op}: seq_lens is None, but dense attention needs the lengths")
+    packed, width = cum_seq_lens_q is not None, kv_lora_rank + qk_rope_head_dim
+    if query.dim() != (3 if packed else 4) or query.shape[-1] != width:
+        raise ValueError(
+            f"{op}: query has shape {list(query.shape)}, but must be [B, q_len, H, {width}], or "
+            f"[tokens, H, {width}] with cum_seq_lens_q, as kv_lora_rank + qk_rope_head_dim is {width}"
+        )
+
+    batch, packing = query.shape[0], {}
+    if cum_seq_lens_q is not None:
+        batch = cum_seq_lens_q.numel() - 1
+        packing = {"cu_seqlens_q": cum_seq_lens_q, "max_q_len": max_q_len or query.shape[0]}
+    rows = query.shape[:-1]
+    flat = (rows[0] * rows[1], rows[2]) if not packed else rows
+    if lse is None and return_lse:
+        lse = query.new_empty(rows if backend == "cute-dsl" else flat, dtype=torch.float32)
+    natural_by_default = backend == "cute-dsl" or (backend == "auto" and packed)
+    out = _attention.attend(
+        op,
+        torch.ops.fi.mla_decode.out,
+        query,
+        kv_cache.squeeze(1) if kv_cache.dim() == 4 else kv_cache,
+        _attention.first_rows(op, "block_tables", block_tables, batch),
+        _attention.first_rows(op, "seq_lens", seq_lens, batch),
+        value_size=kv_lora_rank,
+        dtype=_attention.result_dtype(op, out, None, _attention.at_least_half(query.dtype)),
+        out=out,
+        lse=lse.view(rows) if lse is not None and lse.shape == flat else lse,
+        return_lse=False,
+        base2=return_lse_base == "base2" if return_lse_base else not natural_by_default,
+        value_dim=kv_lora_rank,
+        sinks=_attention.sink_logits(op, sinks),
+        **packing,
+        **_attention.scale_options(bmm1_scale, bmm2_scale, query.device),
+        **_attention.workspace_options(op, multi_ctas_kv_counter_buffer, query.device),
+    )
+    return (out, lse) if return_lse else out
