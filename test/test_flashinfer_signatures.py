@@ -1,0 +1,56 @@
+# ruff: noqa: E501
+"""The names, order and defaults of FlashInfer 0.7.8, which callers of the adapters depend on."""
+
+import inspect
+
+from expecttest import Expect
+
+from torch_fi_ops import flashinfer
+
+MODULES = {name: value for name in flashinfer.__all__ if inspect.ismodule(value := getattr(flashinfer, name))}
+ENTRY_POINTS = {
+    f"{path}.{name}": value
+    for path, module in MODULES.items()
+    for name in module.__all__
+    if inspect.isfunction(value := getattr(module, name))
+}
+
+
+def describe(function):
+    """The signature without its annotations, and with enums as their numbers."""
+    parameters = [
+        p.replace(annotation=p.empty, default=getattr(p.default, "value", p.default))
+        for p in inspect.signature(function).parameters.values()
+    ]
+    return str(inspect.Signature(parameters))
+
+
+def test_signatures():
+    lines = []
+    for path, function in ENTRY_POINTS.items():
+        home = f"{function.__module__.removeprefix('torch_fi_ops.flashinfer.')}.{function.__name__}"
+        lines.append(path + (describe(function) if path == home else f" is {home}"))
+    lines.append(" ".join(name for name in flashinfer.__all__ if name not in MODULES))
+    SIGNATURES.assert_expected("\n".join([*lines, ""]))
+
+
+SIGNATURES = Expect("""\
+decode.get_trtllm_gen_multi_ctas_kv_counter_bytes is utils.get_trtllm_gen_multi_ctas_kv_counter_bytes
+decode.trtllm_batch_decode_with_kv_cache(query, kv_cache, workspace_buffer, block_tables, seq_lens, max_seq_len, bmm1_scale=1.0, bmm2_scale=1.0, window_left=-1, out=None, out_dtype=None, o_sf_scale=None, o_sf_vec_size=None, sinks=None, kv_layout='HND', enable_pdl=None, backend='auto', q_len_per_req=1, o_scale=1.0, mask=None, max_q_len=None, cum_seq_lens_q=None, skip_softmax_threshold_scale_factor=None, kv_cache_sf=None, uses_shared_paged_kv_idx=True, lse=None, return_lse=False, bmm1_scale_log2=None, multi_ctas_kv_counter_buffer=None, enable_block_sparse_attention=False, cp_world=1, cp_rank=0, causal_seqlens_kv_global=None, bf16q_fp8kv_transform_mode=None, request_order=None, request_order_plan=None, sparse_top_k=0, length_aware_schedule=False)
+decode.trtllm_batch_decode_with_kv_cache_mla is mla.trtllm_batch_decode_with_kv_cache_mla
+dsv3_ops.fused_topk_deepseek is fused_moe.fused_topk_deepseek
+fused_moe.fused_topk_deepseek(scores, bias, n_group, topk_group, topk, routed_scaling_factor, topk_values, topk_indices, launch_with_pdl=True, routing_replay_out=None, *, backend='default')
+fused_moe.fused_topk_raw_logits(topk_weights, topk_ids, gating_output, renormalize=True)
+mla.trtllm_batch_decode_with_kv_cache_mla(query, kv_cache, workspace_buffer, qk_nope_head_dim, kv_lora_rank, qk_rope_head_dim, block_tables, seq_lens, max_seq_len, sparse_mla_top_k=0, out=None, bmm1_scale=1.0, bmm2_scale=1.0, sinks=None, skip_softmax_threshold_scale_factor=None, enable_pdl=None, backend='auto', is_var_seq=True, uses_shared_paged_kv_idx=True, lse=None, return_lse=False, cute_dsl_impl='auto', kv_scale_format='auto', cum_seq_lens_q=None, max_q_len=None, multi_ctas_kv_counter_buffer=None, sparse_mla_top_k_lens=None, enable_dcp=False, cp_world=1, cp_rank=0, causal_seqlens_kv_global=None, use_fp16_softmax=None, return_lse_base=None, batch_invariant=False)
+norm.fused_add_rmsnorm(input, residual, weight, eps=1e-06, enable_pdl=None)
+norm.fused_add_rmsnorm_quant(out, input, residual, weight, scale, eps=1e-06, enable_pdl=None)
+norm.gemma_fused_add_rmsnorm(input, residual, weight, eps=1e-06, enable_pdl=None)
+norm.gemma_rmsnorm(input, weight, eps=1e-06, out=None, enable_pdl=None)
+norm.rmsnorm(input, weight, eps=1e-06, out=None, enable_pdl=None, *, backend='auto')
+norm.rmsnorm_quant(out, input, weight, scale, eps=1e-06, enable_pdl=None)
+prefill.trtllm_batch_context_with_kv_cache(query, kv_cache, workspace_buffer, block_tables, seq_lens, max_q_len, max_kv_len, bmm1_scale, bmm2_scale, batch_size, cum_seq_lens_q, cum_seq_lens_kv, window_left=-1, out=None, out_dtype=None, o_sf_scale=None, o_sf_vec_size=None, kv_layout='HND', enable_pdl=None, sinks=None, kv_cache_sf=None, skip_softmax_threshold_scale_factor=None, uses_shared_paged_kv_idx=True, causal=True, lse=None, return_lse=False, multi_ctas_kv_counter_buffer=None, use_fp16_softmax=None, uses_spcompress=None, backend='trtllm-gen', window_right=-1, variable_window_token_starts=None, variable_window_token_ends=None)
+prefill.trtllm_ragged_attention_deepseek(query, key, value, workspace_buffer, seq_lens, max_q_len, max_kv_len, bmm1_scale, bmm2_scale, o_sf_scale, batch_size, window_left, cum_seq_lens_q, cum_seq_lens_kv, enable_pdl, is_causal, return_lse, attention_sinks=None, skip_softmax_threshold_scale_factor=None, out=None, lse=None, sage_attn_sfs=(None, None, None, None), num_elts_per_sage_attn_blk=(0, 0, 0, 0), backend='trtllm-gen', q_seq_lens_cpu=None, kv_seq_lens_cpu=None, use_fp16_softmax=None, uses_spcompress=None, skip_all_rows_active_check=True)
+topk.top_k(input, k, sorted=False, deterministic=False, tie_break=0, dsa_graph_safe=False)
+utils.get_trtllm_gen_multi_ctas_kv_counter_bytes(batch_size, num_qo_heads, sm_count)
+TopKTieBreak fused_add_rmsnorm fused_add_rmsnorm_quant fused_topk_deepseek fused_topk_raw_logits gemma_fused_add_rmsnorm gemma_rmsnorm rmsnorm rmsnorm_quant top_k
+""")
