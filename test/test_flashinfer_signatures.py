@@ -13,6 +13,14 @@ ENTRY_POINTS = {
     for path, module in MODULES.items()
     for name in module.__all__
     if inspect.isfunction(value := getattr(module, name))
+} | {
+    "comm.TRTLLMAllReduceFusionWorkspace": flashinfer.comm.TRTLLMAllReduceFusionWorkspace,
+    "comm.mnnvl.TorchDistBackend": flashinfer.comm.mnnvl.TorchDistBackend,
+}
+CONSTANTS = {
+    "topk.TopKTieBreak": flashinfer.TopKTieBreak,
+    "comm.AllReduceFusionPattern": flashinfer.comm.AllReduceFusionPattern,
+    "comm.QuantizationSFLayout": flashinfer.comm.QuantizationSFLayout,
 }
 
 
@@ -25,11 +33,17 @@ def describe(function):
     return str(inspect.Signature(parameters))
 
 
+def numbers(constants):
+    members = getattr(constants, "__members__", vars(constants))
+    return {name: int(value) for name, value in sorted(members.items()) if not name.startswith("_")}
+
+
 def test_signatures():
     lines = []
     for path, function in ENTRY_POINTS.items():
-        home = f"{function.__module__.removeprefix('torch_fi_ops.flashinfer.')}.{function.__name__}"
-        lines.append(path + (describe(function) if path == home else f" is {home}"))
+        home = function.__module__.split(".")[2]
+        lines.append(path + (describe(function) if path.startswith(home) else f" is that of {home}"))
+    lines += [f"{path} {numbers(constants)}" for path, constants in CONSTANTS.items()]
     lines.append(" ".join(name for name in flashinfer.__all__ if name not in MODULES))
     SIGNATURES.assert_expected("\n".join([*lines, ""]))
 

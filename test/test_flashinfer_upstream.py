@@ -7,7 +7,7 @@ import torch
 from accuracy import fp8_inaccuracy
 from cases.case import FP8
 from flashinfer_batch import Batch
-from test_flashinfer_signatures import ENTRY_POINTS, describe
+from test_flashinfer_signatures import CONSTANTS, ENTRY_POINTS, describe, numbers
 
 from torch_fi_ops import flashinfer as ours
 
@@ -18,6 +18,11 @@ if theirs.__version__ != "0.7.8":
 
 BF16_EPS = torch.finfo(torch.bfloat16).eps
 GPT_OSS = {"heads": (16, 2), "head_size": 64}
+
+
+def their(path):
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(f"flashinfer.{module}"), name)
 
 
 def randn(*shape, dtype=torch.bfloat16, seed=0):
@@ -33,10 +38,12 @@ def assert_rows_close(actual, expected, share):
 
 @pytest.mark.parametrize("path", [path for path in ENTRY_POINTS if "raw_logits" not in path])
 def test_signatures(path):
-    module, _, name = path.rpartition(".")
-    assert describe(ENTRY_POINTS[path]) == describe(
-        getattr(importlib.import_module(f"flashinfer.{module}"), name)
-    )
+    assert describe(ENTRY_POINTS[path]) == describe(their(path))
+
+
+@pytest.mark.parametrize("path", CONSTANTS)
+def test_constants(path):
+    assert numbers(CONSTANTS[path]) == numbers(their(path))
 
 
 @pytest.mark.cuda

@@ -3,7 +3,7 @@
 An argument that our ops cannot honour raises `NotImplementedError`, which names it.
 """
 
-from . import decode, dsv3_ops, fused_moe, mla, norm, prefill, topk, utils
+from . import comm, decode, dsv3_ops, fused_moe, mla, norm, prefill, topk, utils
 from .fused_moe import fused_topk_deepseek, fused_topk_raw_logits
 from .norm import (
     fused_add_rmsnorm,
@@ -17,6 +17,7 @@ from .topk import TopKTieBreak, top_k
 
 __all__ = [
     "TopKTieBreak",
+    "comm",
     "decode",
     "dsv3_ops",
     "fused_add_rmsnorm",

@@ -91,7 +91,8 @@ def trtllm_batch_decode_with_kv_cache_mla(
             f"[tokens, H, {width}] with cum_seq_lens_q, as kv_lora_rank + qk_rope_head_dim is {width}"
         )
 
-    batch, packing = query.shape[0], {}
+    batch = query.shape[0]
+    packing: dict[str, Any] = {}
     if cum_seq_lens_q is not None:
         batch = cum_seq_lens_q.numel() - 1
         packing = {"cu_seqlens_q": cum_seq_lens_q, "max_q_len": max_q_len or query.shape[0]}
