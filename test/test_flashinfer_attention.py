@@ -271,8 +271,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(name):
     function, _, arguments = prepare(name, "cpu")
     good = arguments()
     faults = [*UNSUPPORTED[name].items(), ("out", torch.empty(1, dtype=FP8))]
-    if name != "ragged":
-        faults.append(("kv_cache", torch.empty_like(good["kv_cache"], dtype=torch.uint8)))
+    keys = "key" if name == "ragged" else "kv_cache"
+    faults += [(keys, torch.empty_like(good[keys], dtype=x)) for x in (torch.uint8, torch.float8_e5m2)]
     for argument, value in faults:
         with pytest.raises(NotImplementedError, match=rf"^{function.__name__}: .*\b{argument}\b"):
             function(**(good | {argument: value}))
@@ -300,6 +300,9 @@ def test_fp8_queries_need_another_result_dtype(name):
         ("decode", {"out": torch.empty(1, 8, 128, dtype=torch.float16)}, "out has shape "),
         ("decode", {"out": SOME, "out_dtype": torch.float16}, "out_dtype asks for"),
         ("decode", {"multi_ctas_kv_counter_buffer": torch.zeros(8)[::2]}, "must be contiguous"),
+        ("decode", {"bmm1_scale": torch.ones(2)}, "bmm1_scale is torch.float32 with shape "),
+        ("decode", {"bmm1_scale_log2": SOME.double()}, "bmm1_scale_log2 is torch.float64"),
+        ("context", {"bmm2_scale": SOME.to("meta")}, "bmm2_scale is .* on meta"),
         ("context", {"batch_size": 4}, "the batch needs 4 rows"),
         ("context", {"lse": SOME}, "lse has shape "),
         ("ragged", {"batch_size": 4}, "the batch needs 5 rows"),

@@ -102,6 +102,14 @@ def check_every_pattern(device):
                 step.results[name] = step.inputs["residual_in"] if name == "residual_out" else step.x
         step.flat(pointers, pattern)
         step.check(written)
+
+        # vLLM has the new residual written over the input whenever it keeps the old one.
+        if "residual_out" in written:
+            step = Step(device)
+            step.results["residual_out"] = step.x
+            step.unified(workspace, pattern)
+            step.check(written)
+            assert torch.equal(step.inputs["residual_in"].cpu(), step.residual)
     workspace.destroy()
     comm.trtllm_destroy_ipc_workspace_for_all_reduce_fusion(handles)
 

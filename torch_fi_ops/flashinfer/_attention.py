@@ -81,8 +81,19 @@ def result_dtype(op: str, out: Any, out_dtype: Any, default: torch.dtype) -> tor
     return dtype
 
 
-def scale_options(bmm1_scale: Scale, bmm2_scale: Scale, device: torch.device) -> dict[str, Any]:
+def check_scale(op: str, name: str, scale: Scale, device: torch.device) -> None:
+    """The op would name its own argument, and would take one scale for each KV head."""
+    if isinstance(scale, Tensor) and (scale.numel(), scale.dtype, scale.device) != (1, torch.float32, device):
+        raise ValueError(
+            f"{op}: {name} is {scale.dtype} with shape {list(scale.shape)} on {scale.device}, but must be "
+            f"a float, or one float32 on {device}"
+        )
+
+
+def scale_options(op: str, bmm1_scale: Scale, bmm2_scale: Scale, device: torch.device) -> dict[str, Any]:
     """A tensor scales the keys instead of the scores, which comes to the same and stays on the device."""
+    check_scale(op, "bmm1_scale", bmm1_scale, device)
+    check_scale(op, "bmm2_scale", bmm2_scale, device)
     options: dict[str, Any] = (
         {"scale": 1.0, "k_scale": bmm1_scale} if isinstance(bmm1_scale, Tensor) else {"scale": bmm1_scale}
     )
@@ -135,14 +146,18 @@ def attend(
     return_lse: bool,
     q_len: int = 1,
     base2: bool = True,
+    keys_name: str = "kv_cache",
     **options: Any,
 ) -> Any:
     """Calls the `.out` overload `kernel`, and gives `out` in `dtype` or `(out, lse)`.
 
     Each run of `q_len` rows in `query`, `out` and `lse` becomes one request.
     """
-    if keys.dtype == torch.uint8:
-        raise NotImplementedError(f"{op}: kv_cache is uint8, but torch_fi_ops reads no FP4 or packed cache")
+    if keys.dtype in (torch.uint8, torch.int8, torch.float8_e5m2):
+        raise NotImplementedError(
+            f"{op}: {keys_name} is {keys.dtype}, but the only narrow type that torch_fi_ops reads is "
+            "torch.float8_e4m3fn"
+        )
     rows, device = tuple(query.shape[:-1]), query.device
     if out is None:
         out = torch.empty(*rows, value_size, dtype=dtype, device=device)

@@ -114,8 +114,9 @@ def trtllm_batch_decode_with_kv_cache(
         )
 
     k_cache, v_cache = _attention.split_cache(op, kv_cache, kv_layout)
-    scales = _attention.scale_options(bmm1_scale, bmm2_scale, query.device)
+    scales = _attention.scale_options(op, bmm1_scale, bmm2_scale, query.device)
     if bmm1_scale_log2 is not None:
+        _attention.check_scale(op, "bmm1_scale_log2", bmm1_scale_log2, query.device)
         scales |= {"scale": math.log(2), "k_scale": bmm1_scale_log2}
     return _attention.attend(
         op,

@@ -117,7 +117,7 @@ def trtllm_batch_decode_with_kv_cache_mla(
         value_dim=kv_lora_rank,
         sinks=_attention.sink_logits(op, sinks),
         **packing,
-        **_attention.scale_options(bmm1_scale, bmm2_scale, query.device),
+        **_attention.scale_options(op, bmm1_scale, bmm2_scale, query.device),
         **_attention.workspace_options(op, multi_ctas_kv_counter_buffer, query.device),
     )
     return (out, lse) if return_lse else out

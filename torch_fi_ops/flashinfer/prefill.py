@@ -87,7 +87,7 @@ def trtllm_batch_context_with_kv_cache(
         causal=causal or window_right == 0,
         window_left=window_left,
         sinks=_attention.sink_logits(op, sinks),
-        **_attention.scale_options(bmm1_scale, bmm2_scale, query.device),
+        **_attention.scale_options(op, bmm1_scale, bmm2_scale, query.device),
         **_attention.workspace_options(op, multi_ctas_kv_counter_buffer, query.device),
     )
 
@@ -153,8 +153,9 @@ def trtllm_ragged_attention_deepseek(
         out=out,
         lse=lse,
         return_lse=return_lse,
+        keys_name="key",
         causal=is_causal,
         window_left=window_left,
         sinks=_attention.sink_logits(op, attention_sinks),
-        **_attention.scale_options(bmm1_scale, bmm2_scale, query.device),
+        **_attention.scale_options(op, bmm1_scale, bmm2_scale, query.device),
     )
