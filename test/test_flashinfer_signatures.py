@@ -3,7 +3,7 @@
 
 import inspect
 
-from expecttest import Expect
+from expecttest import assert_expected_inline
 
 from torch_fi_ops import flashinfer
 
@@ -45,14 +45,18 @@ def test_signatures():
         lines.append(path + (describe(function) if path.startswith(home) else f" is that of {home}"))
     lines += [f"{path} {numbers(constants)}" for path, constants in CONSTANTS.items()]
     lines.append(" ".join(name for name in flashinfer.__all__ if name not in MODULES))
-    SIGNATURES.assert_expected("\n".join([*lines, ""]))
-
-
-SIGNATURES = Expect("""\
-decode.get_trtllm_gen_multi_ctas_kv_counter_bytes is utils.get_trtllm_gen_multi_ctas_kv_counter_bytes
+    assert_expected_inline(
+        "\n".join([*lines, ""]),
+        """\
+comm.allreduce_fusion(input, workspace, pattern, launch_with_pdl=False, trigger_completion_at_end=True, output=None, residual_out=None, norm_out=None, quant_out=None, scale_out=None, residual_in=None, rms_gamma=None, rms_eps=1e-06, scale_factor=None, layout_code=None, use_oneshot=None, fp32_acc=False, moe_reduction_device_num_experts=None, moe_reduction_scale_input=None, moe_reduction_active_experts_token_input=None, moe_reduction_token_input=None, expanded_idx_to_permuted_idx=None, expert_scale_factor=None, shared_expert_output=None, block_quant_group_size=None, weight_bias=0.0, *, moe_finalize_backend='trtllm')
+comm.create_allreduce_fusion_workspace(backend='auto', world_size=None, rank=None, max_token_num=None, hidden_dim=None, dtype=None, gpus_per_node=None, comm_backend=None, force_oneshot_support=False, group=None, *, top_k=None, rms_eps=None, weight_bias=None, routed_scaling_factor=None, include_shared_expert=None, add_residual=None, write_residual_output=None, apply_rms_norm=None, output_dtype=None, dynamic_fp8=None, write_norm_output=None, config=None)
+comm.trtllm_allreduce_fusion(allreduce_in, world_size, world_rank, token_num, hidden_dim, workspace_ptrs, launch_with_pdl, trigger_completion_at_end, fp32_acc, pattern_code, use_oneshot, allreduce_out, residual_in, residual_out, norm_out, quant_out, scale_out, rms_gamma, rms_eps, scale_factor, layout_code, metadata=None, block_quant_group_size=None, weight_bias=None)
+comm.trtllm_create_ipc_workspace_for_all_reduce_fusion(tp_rank, tp_size, max_token_num, hidden_dim, use_fp32_lamport=False, group=None, create_metadata=False, comm_backend=None, use_symm_dev_mem=False)
+comm.trtllm_destroy_ipc_workspace_for_all_reduce_fusion(workspace, group=None)
+decode.get_trtllm_gen_multi_ctas_kv_counter_bytes is that of utils
 decode.trtllm_batch_decode_with_kv_cache(query, kv_cache, workspace_buffer, block_tables, seq_lens, max_seq_len, bmm1_scale=1.0, bmm2_scale=1.0, window_left=-1, out=None, out_dtype=None, o_sf_scale=None, o_sf_vec_size=None, sinks=None, kv_layout='HND', enable_pdl=None, backend='auto', q_len_per_req=1, o_scale=1.0, mask=None, max_q_len=None, cum_seq_lens_q=None, skip_softmax_threshold_scale_factor=None, kv_cache_sf=None, uses_shared_paged_kv_idx=True, lse=None, return_lse=False, bmm1_scale_log2=None, multi_ctas_kv_counter_buffer=None, enable_block_sparse_attention=False, cp_world=1, cp_rank=0, causal_seqlens_kv_global=None, bf16q_fp8kv_transform_mode=None, request_order=None, request_order_plan=None, sparse_top_k=0, length_aware_schedule=False)
-decode.trtllm_batch_decode_with_kv_cache_mla is mla.trtllm_batch_decode_with_kv_cache_mla
-dsv3_ops.fused_topk_deepseek is fused_moe.fused_topk_deepseek
+decode.trtllm_batch_decode_with_kv_cache_mla is that of mla
+dsv3_ops.fused_topk_deepseek is that of fused_moe
 fused_moe.fused_topk_deepseek(scores, bias, n_group, topk_group, topk, routed_scaling_factor, topk_values, topk_indices, launch_with_pdl=True, routing_replay_out=None, *, backend='default')
 fused_moe.fused_topk_raw_logits(topk_weights, topk_ids, gating_output, renormalize=True)
 mla.trtllm_batch_decode_with_kv_cache_mla(query, kv_cache, workspace_buffer, qk_nope_head_dim, kv_lora_rank, qk_rope_head_dim, block_tables, seq_lens, max_seq_len, sparse_mla_top_k=0, out=None, bmm1_scale=1.0, bmm2_scale=1.0, sinks=None, skip_softmax_threshold_scale_factor=None, enable_pdl=None, backend='auto', is_var_seq=True, uses_shared_paged_kv_idx=True, lse=None, return_lse=False, cute_dsl_impl='auto', kv_scale_format='auto', cum_seq_lens_q=None, max_q_len=None, multi_ctas_kv_counter_buffer=None, sparse_mla_top_k_lens=None, enable_dcp=False, cp_world=1, cp_rank=0, causal_seqlens_kv_global=None, use_fp16_softmax=None, return_lse_base=None, batch_invariant=False)
@@ -66,5 +70,11 @@ prefill.trtllm_batch_context_with_kv_cache(query, kv_cache, workspace_buffer, bl
 prefill.trtllm_ragged_attention_deepseek(query, key, value, workspace_buffer, seq_lens, max_q_len, max_kv_len, bmm1_scale, bmm2_scale, o_sf_scale, batch_size, window_left, cum_seq_lens_q, cum_seq_lens_kv, enable_pdl, is_causal, return_lse, attention_sinks=None, skip_softmax_threshold_scale_factor=None, out=None, lse=None, sage_attn_sfs=(None, None, None, None), num_elts_per_sage_attn_blk=(0, 0, 0, 0), backend='trtllm-gen', q_seq_lens_cpu=None, kv_seq_lens_cpu=None, use_fp16_softmax=None, uses_spcompress=None, skip_all_rows_active_check=True)
 topk.top_k(input, k, sorted=False, deterministic=False, tie_break=0, dsa_graph_safe=False)
 utils.get_trtllm_gen_multi_ctas_kv_counter_bytes(batch_size, num_qo_heads, sm_count)
+comm.TRTLLMAllReduceFusionWorkspace(tp_size, tp_rank, max_token_num, hidden_dim, dtype=torch.float16, comm_backend=None, group=None)
+comm.mnnvl.TorchDistBackend(group=None)
+topk.TopKTieBreak {'LARGE': 2, 'NONE': 0, 'SMALL': 1}
+comm.AllReduceFusionPattern {'kARResidualRMSNorm': 1, 'kARResidualRMSNormDynamicFP8Quant': 10, 'kARResidualRMSNormFP4Quant': 3, 'kARResidualRMSNormFP8Quant': 2, 'kARResidualRMSNormMXFP8Quant': 13, 'kARResidualRMSNormOutDynamicFP8Quant': 11, 'kARResidualRMSNormOutFP4Quant': 5, 'kARResidualRMSNormOutFP8Quant': 4, 'kARResidualRMSNormOutMXFP8Quant': 14, 'kARResidualRMSNormOutPerTokenGroupFP8PackedQuant': 9, 'kARResidualRMSNormPerTokenGroupFP8PackedQuant': 8, 'kAllReduce': 0, 'kMoEFinalizeARResidualRMSNorm': 7, 'kMoEFinalizeARResidualRMSNormFP8Quant': 12, 'kMoEReductionARResidualRMSNorm': 6}
+comm.QuantizationSFLayout {'LINEAR': 2, 'SWIZZLED_128x4': 0, 'SWIZZLED_8x4': 1}
 TopKTieBreak fused_add_rmsnorm fused_add_rmsnorm_quant fused_topk_deepseek fused_topk_raw_logits gemma_fused_add_rmsnorm gemma_rmsnorm rmsnorm rmsnorm_quant top_k
-""")
+""",
+    )
