@@ -20,6 +20,6 @@ def group_of(op: str, comm_backend: Any, group: ProcessGroup | None) -> ProcessG
         return group
     if not hasattr(comm_backend, "_group"):
         raise NotImplementedError(
-            f"{op}: comm_backend is a {type(comm_backend).__name__}, but torch_fi_ops needs a TorchDistBackend"
+            f"{op}: comm_backend is a {type(comm_backend).__name__}, but must be a TorchDistBackend"
         )
     return group if comm_backend._group is None else comm_backend._group

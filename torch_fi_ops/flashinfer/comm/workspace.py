@@ -91,7 +91,7 @@ class TRTLLMAllReduceFusionWorkspace:
         if key not in self._communicators:
             if torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
                 raise RuntimeError(
-                    f"{op}: the first call with {x.dtype} rows of {hidden} sets up buffers, so it must be eager"
+                    f"{op}: the first call with {x.dtype} rows of {hidden} makes buffers, so it must be eager"
                 )
             most = self._elements // max(hidden, 1)
             self._communicators[key] = fi.Communicator(most, hidden, x.dtype, x.device, self._group)
