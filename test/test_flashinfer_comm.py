@@ -1,9 +1,7 @@
-"""The FlashInfer adapters for the all-reduce. Run as a script, this file is one of two ranks on Gloo."""
+"""The FlashInfer adapters for the all-reduce. Ranks use Gloo on the CPU, and peer memory on a GPU."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +11,7 @@ from cases.case import FP8
 
 from torch_fi_ops import reference
 from torch_fi_ops.flashinfer import comm
+from torch_fi_ops.tuning.clock import capture
 
 Pattern = comm.AllReduceFusionPattern
 TOKENS, HIDDEN, EPS, SCALE = 5, 256, 0.1, 0.3
@@ -114,12 +113,23 @@ def check_every_pattern(device):
     comm.trtllm_destroy_ipc_workspace_for_all_reduce_fusion(handles)
 
 
-def check_a_group_named_by_the_backend():
+def check_a_group_named_by_the_backend(device):
     alone = [dist.new_group([rank]) for rank in range(dist.get_world_size())][dist.get_rank()]
     workspace = new_workspace(alone, comm_backend=comm.mnnvl.TorchDistBackend(alone))
-    step = Step("cpu", group=alone)
+    step = Step(device, group=alone)
     step.unified(workspace, Pattern.kAllReduce)
     step.check(["allreduce_out"])
+    workspace.destroy()
+
+
+def check_a_replay(device):
+    workspace, step, pattern = new_workspace(), Step(device), Pattern.kARResidualRMSNormFP8Quant
+    assert workspace.communicator_for("", step.x).backend == "peer_memory"
+    torch.cuda.synchronize()
+    graph = capture([partial(step.unified, workspace, pattern)])
+    step.check([])
+    graph.replay()
+    step.check(WRITES[pattern])
     workspace.destroy()
 
 
@@ -143,19 +153,27 @@ def test_one_rank(one_rank, device):
     check_every_pattern(device)
 
 
-def test_two_ranks(tmp_path):
-    paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    env = os.environ | {
-        "PYTHONPATH": os.pathsep.join(paths),
-        "CUDA_VISIBLE_DEVICES": "",
-        "OMP_NUM_THREADS": "1",
-    }
-    ranks = [subprocess.Popen([sys.executable, __file__, tmp_path / "store", rank], env=env) for rank in "01"]
-    try:
-        assert [rank.wait(120) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+def test_several_ranks(ranks):
+    ranks.run(check_every_pattern)
+
+
+def test_the_backend_names_the_group(ranks):
+    ranks.run(check_a_group_named_by_the_backend)
+
+
+@pytest.mark.parametrize("ranks", [pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
+def test_the_first_call_may_be_captured(ranks):
+    ranks.run(check_a_replay)
+
+
+def test_a_new_row_length_needs_an_eager_call(workspace):
+    step = Step("cpu", shape=(TOKENS, HIDDEN // 2))
+    with (
+        mock.patch.object(torch.compiler, "is_compiling", return_value=True),
+        pytest.raises(RuntimeError, match="rows of 128 makes buffers, so it must be eager"),
+    ):
+        step.unified(workspace, Pattern.kAllReduce)
+    step.check([])
 
 
 @pytest.mark.parametrize("pattern", WRITES)
@@ -256,10 +274,3 @@ def test_traces_as_one_graph(flat, workspace):
     call = torch.compile(step.flat if flat else step.unified, fullgraph=True, backend="aot_eager")
     call(workspace.workspace_tensor if flat else workspace, pattern)
     step.check(WRITES[pattern])
-
-
-if __name__ == "__main__":
-    dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}", rank=int(sys.argv[2]), world_size=2)
-    check_every_pattern("cpu")
-    check_a_group_named_by_the_backend()
-    dist.destroy_process_group()
