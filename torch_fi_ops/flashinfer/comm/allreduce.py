@@ -221,7 +221,7 @@ def _fuse(
 
     quantized = {"scale": used.get("scale_factor"), "q": used["quant_out"], "scales": used.get("scale_out")}
     if "norm_out" not in used:
-        comm.allreduce_add_rmsnorm_quant(x, *norm, **options, **quantized, oneshot=oneshot)
+        comm.allreduce_add_rmsnorm_quant(x, *norm, **(options | quantized), oneshot=oneshot)
         return
 
     # No kernel of ours writes both. The plain norm comes last, because it may overwrite `residual_in`.
