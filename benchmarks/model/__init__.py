@@ -1,0 +1,1 @@
+"""Whole-model speed. See `python -m benchmarks.model --help`."""

@@ -1,0 +1,120 @@
+"""The serving loop in examples/, on our ops or on FA3 and torch.compile's norms.
+
+A step is `Engine.step`, with the host's work. RoPE and the cache write are ours on both sides, and FA3's
+schedule is made once, outside the timed steps. Both favour the peer.
+"""
+
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torch_fi_ops as fi
+from benchmarks.case import offsets
+from benchmarks.model.jobs import MAX_STEPS, Job, Row
+from benchmarks.peers import fa3
+from torch_fi_ops import reference
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
+
+import checkpoint
+import llama
+from generate import DecodeStep, Engine, Request, compile_layer
+
+PAGE_SIZE = 16
+
+
+def shape(job: Job, rehearsal: bool) -> llama.Config:
+    """A rehearsal's model has what it takes to compile a layer, and little else."""
+    config = replace(checkpoint.PRESETS[job.preset], max_positions=max(job.row.lengths) + MAX_STEPS + 1)
+    return replace(config, layers=2, vocab=512) if rehearsal else config
+
+
+class OneSizeEngine(Engine):
+    """Captures only the batch size that is timed, and keeps the last logits."""
+
+    logits: Tensor
+
+    def compile(self) -> dict[int, DecodeStep]:
+        forward = partial(self.model, cache=self.cache, workspace=self.workspace, run_layer=compile_layer())
+        size = max(2, self.max_batch)
+        return {size: DecodeStep(forward, self.decode_batch([], size).to(self.device))}
+
+    def forward(self, batch: llama.Batch) -> Tensor:
+        self.logits = super().forward(batch)
+        return self.logits
+
+
+def build(job: Job, rehearsal: bool) -> Callable[[], Tensor]:
+    """Returns a function that takes one step, waits for its tokens and gives its logits."""
+    row, config = job.row, shape(job, rehearsal)
+    vars(llama)["fi"] = fi if job.is_ours else peer_ops(row)
+    model = checkpoint.random_model(config, torch.device(job.device), torch.bfloat16)
+    pages = sum(math.ceil((length + MAX_STEPS + 1) / PAGE_SIZE) for length in row.lengths)
+    batch = len(row.lengths)
+    engine = OneSizeEngine(model, max_batch=batch, pages=pages, page_size=PAGE_SIZE, compiled=row.decodes)
+    torch.manual_seed(0)
+    prompts = [torch.randint(config.vocab, (length,)).tolist() for length in row.lengths]
+    if row.decodes:
+        # Random keys and values stand in for a prefill.
+        for pool in engine.cache:
+            pool.normal_()
+        for prompt in prompts:
+            engine.submit(Request(prompt[:-1], MAX_STEPS + 2, output=prompt[-1:]))
+        engine.running = engine.admit()
+
+    def step() -> Tensor:
+        for prompt in [] if row.decodes else prompts:
+            engine.submit(Request(prompt, 1))
+        engine.step()
+        return engine.logits[:batch]
+
+    return step
+
+
+def add_rmsnorm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    total = x.float() + residual.float()
+    normed = total * torch.rsqrt(total.square().mean(-1, keepdim=True) + eps) * weight.float()
+    return normed.to(x.dtype), total.to(x.dtype)
+
+
+@cache
+def peer_ops(row: Row) -> SimpleNamespace:
+    """Stands in for `torch_fi_ops` in the example's model. On the CPU, our reference stands in for FA3."""
+    plans: list[Callable[..., Any]] = []
+
+    # FA3 has no fake, so a compiled layer calls it through an op of its own.
+    @torch.library.custom_op("fi_benchmarks::peer_attention", mutates_args=())
+    def attend(q: Tensor, k: Tensor, v: Tensor, tables: Tensor, seq_lens: Tensor) -> Tensor:
+        padding = [0] * (len(seq_lens) - len(row.lengths))
+        q_lens = [1] * len(seq_lens) if row.decodes else list(row.lengths)
+        if not q.is_cuda:
+            return reference.paged_prefill(q, k, v, tables, seq_lens, offsets(q_lens, q.device), max(q_lens))
+        if not plans:
+            lengths = [length + MAX_STEPS * row.decodes for length in row.lengths] + padding
+            plans.append(fa3.planned(q, k, v, q_lens, lengths, q.shape[-1] ** -0.5, block_tables=tables))
+        out = q.new_empty(q.shape)
+        plans[0](q, k, v, out=out, page_table=tables, seqused_k=seq_lens)
+        return out
+
+    attend.register_fake(lambda q, *rest: q.new_empty(q.shape))
+
+    def paged(
+        q: Tensor, k: Tensor, v: Tensor, tables: Tensor, seq_lens: Tensor, *_: Any, **__: Any
+    ) -> Tensor:
+        return attend(q, k, v, tables, seq_lens)
+
+    return SimpleNamespace(
+        # Inside a compiled layer this is inlined, and fuses with its neighbours.
+        add_rmsnorm=torch.compile(add_rmsnorm, fullgraph=True, dynamic=False),
+        rope_append_kv=fi.rope_append_kv,
+        paged_decode=paged,
+        paged_prefill=paged,
+    )
