@@ -29,11 +29,13 @@ import llama
 from generate import DecodeStep, Engine, Request, compile_layer
 
 PAGE_SIZE = 16
+# transformers' Llama needs the heads to divide the hidden size.
+PRESETS = checkpoint.PRESETS | {"tiny": replace(checkpoint.PRESETS["tiny"], heads=4)}
 
 
 def shape(job: Job, rehearsal: bool) -> llama.Config:
     """A rehearsal's model has what it takes to compile a layer, and little else."""
-    config = replace(checkpoint.PRESETS[job.preset], max_positions=max(job.row.lengths) + MAX_STEPS + 1)
+    config = replace(PRESETS[job.preset], max_positions=max(job.row.lengths) + MAX_STEPS + 1)
     return replace(config, layers=2, vocab=512) if rehearsal else config
 
 
@@ -44,7 +46,7 @@ class OneSizeEngine(Engine):
 
     def compile(self) -> dict[int, DecodeStep]:
         forward = partial(self.model, cache=self.cache, workspace=self.workspace, run_layer=compile_layer())
-        size = max(2, self.max_batch)
+        size = 2 ** max(1, (self.max_batch - 1).bit_length())  # As the example pads it.
         return {size: DecodeStep(forward, self.decode_batch([], size).to(self.device))}
 
     def forward(self, batch: llama.Batch) -> Tensor:
@@ -52,16 +54,21 @@ class OneSizeEngine(Engine):
         return self.logits
 
 
-def build(job: Job, rehearsal: bool) -> Callable[[], Tensor]:
+def prepare(job: Job, rehearsal: bool) -> Callable[[bool], Callable[[], Tensor]]:
+    """Draws the weights, and returns `build` for them."""
+    model = checkpoint.random_model(shape(job, rehearsal), torch.device(job.device), torch.bfloat16)
+    return partial(build, model, job.row)
+
+
+def build(model: llama.Llama, row: Row, is_ours: bool) -> Callable[[], Tensor]:
     """Returns a function that takes one step, waits for its tokens and gives its logits."""
-    row, config = job.row, shape(job, rehearsal)
-    vars(llama)["fi"] = fi if job.is_ours else peer_ops(row)
-    model = checkpoint.random_model(config, torch.device(job.device), torch.bfloat16)
+    # The model finds its ops through this global, which the other side sets too.
+    vars(llama)["fi"] = ops = fi if is_ours else peer_ops(row)
     pages = sum(math.ceil((length + MAX_STEPS + 1) / PAGE_SIZE) for length in row.lengths)
     batch = len(row.lengths)
     engine = OneSizeEngine(model, max_batch=batch, pages=pages, page_size=PAGE_SIZE, compiled=row.decodes)
     torch.manual_seed(0)
-    prompts = [torch.randint(config.vocab, (length,)).tolist() for length in row.lengths]
+    prompts = [torch.randint(model.config.vocab, (length,)).tolist() for length in row.lengths]
     if row.decodes:
         # Random keys and values stand in for a prefill.
         for pool in engine.cache:
@@ -71,6 +78,7 @@ def build(job: Job, rehearsal: bool) -> Callable[[], Tensor]:
         engine.running = engine.admit()
 
     def step() -> Tensor:
+        vars(llama)["fi"] = ops
         for prompt in [] if row.decodes else prompts:
             engine.submit(Request(prompt, 1))
         engine.step()

@@ -5,6 +5,7 @@ One layer is compiled and serves all, in prefill too, and a decode step is one C
 which the peer would fuse with the next norm if it were compiled whole.
 """
 
+import copy
 import importlib.metadata
 import inspect
 import math
@@ -25,7 +26,7 @@ from torch_fi_ops.transformers import patch
 CACHE = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
 
 
-def random_model(job: Job, rehearsal: bool) -> Any:
+def empty_model(job: Job, rehearsal: bool) -> Any:
     c = shape(job, rehearsal)
     config = AutoConfig.for_model(
         "llama",
@@ -40,45 +41,62 @@ def random_model(job: Job, rehearsal: bool) -> Any:
         rope_parameters={"rope_type": "default", "rope_theta": c.rope_theta},
         rms_norm_eps=c.eps,
     )
-    peers.versions["transformers"] = importlib.metadata.version("transformers")
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
-    model.to_empty(device=job.device).requires_grad_(False).eval()
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(job.device)
+    return model.requires_grad_(False).eval()
+
+
+def prepare(job: Job, rehearsal: bool) -> Callable[[bool], Callable[[], Tensor]]:
+    """Draws the weights, the cache and the tokens, and returns `build` for them."""
+    peers.versions["transformers"] = importlib.metadata.version("transformers")
+    model, row = empty_model(job, rehearsal), job.row
     torch.manual_seed(0)
-    for weight in model.parameters():
+    weights = {name: torch.empty_like(x, device=job.device) for name, x in model.state_dict().items()}
+    for weight in weights.values():
         weight.normal_(*((1.0, 0.1) if weight.dim() == 1 else (0.0, weight.shape[1] ** -0.5)))
-    return model
+
+    c, batch, longest = model.config, len(row.lengths), max(row.lengths)
+    # No wider than it must be, since SDPA reads all of it, and a multiple of 8, or SDPA pads its mask.
+    cache = StaticCache(c, max_cache_len=8 * math.ceil((longest + MAX_STEPS * row.decodes) / 8))
+    cache.early_initialization(
+        batch, c.num_key_value_heads, c.head_dim, model.dtype, torch.device(job.device)
+    )
+    layers: list[Any] = cache.layers
+    for layer in layers:  # Random keys and values stand in for a prefill.
+        layer.keys.normal_()
+        layer.values.normal_()
+    tokens = torch.randint(c.vocab_size, (batch, 1 if row.decodes else longest), device=job.device)
+
+    def build(is_ours: bool) -> Callable[[], Tensor]:
+        """Returns a function that takes one step, waits for its tokens and gives its logits."""
+        model = empty_model(job, rehearsal)
+        model.load_state_dict(weights, assign=True)
+        if is_ours:
+            patch(model)
+        # Two caches might not fit, so the sides share the keys and values, and count tokens on their own.
+        own = [copy.copy(layer) for layer in layers]
+        for layer in own:
+            layer.cumulative_length = layer.cumulative_length.clone()
+        compile_layers(model, own)
+        forward = partial(model, logits_to_keep=1, **{CACHE: Cache(layers=own)})
+        if row.decodes:
+            return decoder(forward, own, tokens.clone(), row.lengths)
+        return partial(first_token, forward, own, tokens)
+
+    return build
 
 
-def compile_layers(model: Any, cache: Cache) -> None:
+def compile_layers(model: Any, cache_layers: list[Any]) -> None:
     """Each layer plays layer 0 of a cache of its own, or its index would be compiled in."""
     compiled = torch.compile(type(model.model.layers[0]).forward, fullgraph=True, dynamic=False)
 
     def forward(layer: torch.nn.Module, own_cache: Cache, *args: Any, **kwargs: Any) -> Tensor:
         return compiled(layer, *args, **kwargs | {CACHE: own_cache})
 
-    for layer, cache_layer in zip(model.model.layers, cache.layers, strict=True):
+    for layer, cache_layer in zip(model.model.layers, cache_layers, strict=True):
         layer.self_attn.layer_idx = 0
         layer.forward = partial(forward, layer, Cache(layers=[cache_layer]))
-
-
-def build(job: Job, rehearsal: bool) -> Callable[[], Tensor]:
-    """Returns a function that takes one step, waits for its tokens and gives its logits."""
-    model = random_model(job, rehearsal)
-    if job.is_ours:
-        patch(model)
-    config, batch, longest = model.config, len(job.row.lengths), max(job.row.lengths)
-    # No wider than it must be, since SDPA reads all of it, and a multiple of 8, or SDPA pads its mask.
-    width = 8 * math.ceil((longest + MAX_STEPS * job.row.decodes) / 8)
-    cache = StaticCache(config, max_cache_len=width)
-    cache.early_initialization(batch, config.num_key_value_heads, config.head_dim, model.dtype, model.device)
-    compile_layers(model, cache)
-    forward = partial(model, logits_to_keep=1, **{CACHE: cache})
-    tokens = torch.randint(config.vocab_size, (batch, 1 if job.row.decodes else longest))
-    if not job.row.decodes:
-        return partial(first_token, forward, cache.layers, tokens.to(model.device))
-    return decoder(forward, cache.layers, tokens.to(model.device), job.row.lengths)
 
 
 def first_token(forward: Callable[..., Any], cache_layers: list[Any], prompt: Tensor) -> Tensor:
@@ -91,11 +109,9 @@ def first_token(forward: Callable[..., Any], cache_layers: list[Any], prompt: Te
 def decoder(
     forward: Callable[..., Any], cache_layers: list[Any], tokens: Tensor, lengths: tuple[int, ...]
 ) -> Callable[[], Tensor]:
-    # Random keys and values stand in for a prefill of all but the last token, padded on the left.
+    # The cache holds all but the last token of each request, padded on the left.
     cached = max(lengths) - 1
     for layer in cache_layers:
-        layer.keys.normal_()
-        layer.values.normal_()
         layer.cumulative_length.fill_(cached)
     positions = tokens.new_tensor(lengths)[:, None] - 1
     mask = torch.arange(cache_layers[0].max_cache_len, device=tokens.device) >= cached - positions

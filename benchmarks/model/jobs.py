@@ -6,8 +6,8 @@ from typing import Any
 # Each pair runs one model on the same weights and inputs: ours, then the peer.
 PAIRS = {"example": ("ours", "fa3"), "transformers": ("patched", "sdpa")}
 
-# The most steps that a job takes, warm-up and profile included. Caches have room for them.
-MAX_STEPS = 32
+# The most steps that a side takes, warm-up and profile included. Caches have room for them.
+MAX_STEPS = 64
 
 
 @dataclass(frozen=True)
@@ -30,47 +30,46 @@ ROWS = {
         Row("decode-1", (4096,)),
         Row("decode-32", _batch((32, 2048))),
         Row("first-token-8k", (8192,), decodes=False),
-        # A static cache is as wide as its longest request, which makes this one 35 GB.
-        Row("decode-64-skewed-4k", _batch((1, 4096), (3, 2048), (12, 1000), (48, 300))),
+        # A static cache is as wide as its longest request, which would make this one 550 GB.
         Row("decode-64-skewed-64k", _batch((1, 65536), (3, 8192), (12, 2000), (48, 300)), pairs=("example",)),
+        # The largest job goes last, when the other processes have given their memory back.
+        Row("decode-64-skewed-4k", _batch((1, 4096), (3, 2048), (12, 1000), (48, 300))),
     ],
     "tiny": [
-        Row("decode-1", (40,)),
         Row("first-token", (64,), decodes=False),
-        Row("decode-4-skewed", _batch((1, 90), (3, 7))),
+        Row("decode-3-skewed", _batch((1, 90), (2, 7))),
     ],
 }
 
 
 @dataclass(frozen=True)
 class Job:
+    """One row for one pair."""
+
     preset: str
     row: Row
     pair: str
-    contestant: str
     device: str
     backend: str
-    profile: bool
+    seconds: float
 
     @property
-    def is_ours(self) -> bool:
-        return self.contestant == PAIRS[self.pair][0]
+    def name(self) -> str:
+        return f"{self.pair}/{self.row.name}"
 
 
 @dataclass
 class Outcome:
-    """A job's figures, or else its `error`.
+    """A job's figures. Each side is in `ms` or in `errors`.
 
     Attributes:
-        ms: The median wall time of a step.
-        logits: The first of each request's logits from the first step, to compare within a pair.
+        ms: The wall time of each side's step, round by round.
+        logit_difference: The largest distance between the sides' first logits for a request, over their norm.
         late_graphs: How many graphs the rehearsal left to be compiled. They cost time, but no accuracy.
-        profile: Microseconds by kernel in one step, largest first.
     """
 
-    ms: float | None = None
-    error: str | None = None
-    logits: list[list[float]] = field(default_factory=list)
+    ms: dict[str, list[float]] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)
+    logit_difference: float | None = None
     late_graphs: int = 0
-    profile: dict[str, float] = field(default_factory=dict)
     machine: dict[str, Any] = field(default_factory=dict)

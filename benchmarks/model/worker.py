@@ -1,4 +1,4 @@
-"""A process for each job, so that all compile at once and a fault on the GPU costs one figure."""
+"""A process for each job, so that all compile at once and a fault on the GPU costs one row."""
 
 import contextlib
 import multiprocessing
@@ -8,62 +8,66 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
-from benchmarks.model.jobs import Job, Outcome
-
-TURN_TIMEOUT_S = 120.0
+from benchmarks.model.jobs import Job
 
 
-def _work(job: Job, parent: Connection) -> None:
-    """Sends None when it is ready, and its outcome after it is told to go. A failure ends either early."""
+def _serve(job: Job, parent: Connection) -> None:
+    """Runs the stages that the parent names, and answers each with a result or an error."""
     try:
-        from benchmarks.model import measure
+        from benchmarks.model.contest import Contest
 
-        measure.rehearse(job)
-        parent.send(None)
-        parent.recv()
-        parent.send(measure.measure(job))
-    except Exception as error:  # Peers are foreign code, and one that breaks must not end the run.
+        contest = Contest(job)
+        while True:
+            parent.send((getattr(contest, parent.recv())(), None))
+    except Exception as error:
         traceback.print_exc()
-        parent.send(Outcome(error=f"{type(error).__name__}: {error}"))
+        parent.send((None, f"{type(error).__name__}: {error}"))
 
 
 class Worker:
+    """Runs a job's `Contest`. After a failure it has an `error`, and every result is None."""
+
     def __init__(self, job: Job) -> None:
         # The workers are parallel already.
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
         # A forked process shares the imports, but cannot use CUDA if one of them has touched it.
         context: Any = multiprocessing.get_context("spawn" if job.device == "cuda" else "forkserver")
-        context.set_forkserver_preload(["benchmarks.model.measure", "benchmarks.model.hugging_face"])
+        context.set_forkserver_preload(["benchmarks.model.contest", "benchmarks.model.hugging_face"])
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_work, args=(job, theirs), daemon=True)
+        self.process = context.Process(target=_serve, args=(job, theirs), daemon=True)
         self.process.start()
         theirs.close()
-        self.failure: Outcome | None = None
+        self.job, self.stage = job, ""
+        self.error: str | None = None
 
-    def await_rehearsal(self, deadline: float) -> None:
-        self.failure = self._receive(deadline, "compiling")
-        if self.failure:
-            self._stop()
+    def begin(self, stage: str) -> None:
+        self.stage = stage
+        with contextlib.suppress(ConnectionError):  # `result` then says how the process ended.
+            self.pipe.send(stage)
 
-    def take_turn(self) -> Outcome:
-        if self.failure:
-            return self.failure
-        with contextlib.suppress(BrokenPipeError):  # Receiving then says how it ended.
-            self.pipe.send(None)
-        outcome = self._receive(time.monotonic() + TURN_TIMEOUT_S, "running")
-        self._stop()
-        return outcome
+    def result(self, deadline: float) -> Any:
+        if self.error:
+            return None
+        result, error = self._receive(deadline)
+        if error:
+            self.error = f"in {self.stage}: {error}"
+            self.stop()
+        return result
 
-    def _receive(self, deadline: float, doing: str) -> Any:
-        if not self.pipe.poll(max(0.0, deadline - time.monotonic())):
-            return Outcome(error=f"out of time while {doing}")
-        try:
-            return self.pipe.recv()
-        except (EOFError, ConnectionResetError):
-            self.process.join()
-            return Outcome(error=f"its process ended with status {self.process.exitcode} while {doing}")
+    def run(self, stage: str, timeout: float) -> Any:
+        self.begin(stage)
+        return self.result(time.monotonic() + timeout)
 
-    def _stop(self) -> None:
-        """The next turn needs the memory, and an orderly exit takes seconds."""
+    def stop(self) -> None:
+        """The next job needs the memory, and an orderly exit takes seconds."""
         self.process.kill()
         self.process.join()
+
+    def _receive(self, deadline: float) -> tuple[Any, str | None]:
+        if not self.pipe.poll(max(0.0, deadline - time.monotonic())):
+            return None, "out of time"
+        try:
+            return self.pipe.recv()
+        except (EOFError, ConnectionError):
+            self.process.join()
+            return None, f"its process ended with status {self.process.exitcode}"

@@ -1,0 +1,100 @@
+"""The whole-model benchmark, on a tiny model and the CPU."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import torch_fi_ops as fi
+from benchmarks.model import example, results
+from benchmarks.model.contest import MIN_ROUNDS, Contest, alternate
+from benchmarks.model.jobs import PAIRS, ROWS, Job, Outcome
+from benchmarks.model.worker import Worker
+
+FIRST_TOKEN, DECODE = ROWS["tiny"]
+
+
+def job(pair, row):
+    return Job("tiny", row, pair, "cpu", "eager", seconds=0)
+
+
+def measured(job):
+    """In this process, with nothing compiled."""
+    with torch.compiler.set_stance("force_eager"):
+        return results.summarize(job, Contest(job).measure())
+
+
+@pytest.mark.compile
+def test_the_command_times_both_sides_of_a_row(tmp_path):
+    path = tmp_path / "model.json"
+    options = "decode --preset tiny --device cpu --backend eager --seconds 0 --pause --profile --json"
+    command = [sys.executable, "-m", "benchmarks.model", *options.split(), str(path)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], input="\n", capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+    rows = json.loads(path.read_text())["rows"]
+    for row, (pair, sides) in zip(rows, PAIRS.items(), strict=True):
+        assert row["name"] == f"{pair}/{DECODE.name}"
+        assert row["name"] in done.stdout
+        assert row["tokens_per_s"] == {side: 3000 / row["ms"][side] for side in sides}
+        assert (row["errors"], row["rounds"], row["late_graphs"]) == ({}, MIN_ROUNDS, 0)
+        assert tuple(row["profiles"]) == sides
+
+
+@pytest.mark.parametrize("pair", PAIRS)
+@pytest.mark.parametrize("row", ROWS["tiny"], ids=lambda row: row.name)
+def test_only_our_side_runs_our_attention_and_norms(pair, row):
+    ops = "paged_decode", "paged_prefill", "add_rmsnorm"
+    spies = {name: mock.Mock(wraps=getattr(fi, name)) for name in ops}
+    contest = Contest(job(pair, row))
+    with mock.patch.multiple(fi, **spies), torch.compiler.set_stance("force_eager"), torch.no_grad():
+        assert results.summarize(contest.job, contest.measure())["speedup_quartiles"]
+        for side, expected in zip(PAIRS[pair], (2, 0), strict=True):
+            for spy in spies.values():
+                spy.reset_mock()
+            contest.steps[side]()
+            assert sum(spy.called for spy in spies.values()) == expected
+
+
+@pytest.mark.parametrize("pair", PAIRS)
+def test_wrong_attention_gets_no_speedup(pair):
+    def first_key_only(q, k, v, tables, seq_lens, right=fi.paged_decode, **options):
+        return right(q, k, v, tables, seq_lens.clamp(max=1), **options)
+
+    with mock.patch.object(fi, "paged_decode", first_key_only):
+        row = measured(job(pair, DECODE))
+    assert row["speedup_quartiles"] is None
+    assert "their logits differ" in row["errors"]["both"]
+
+
+def test_a_missing_peer_leaves_our_figure():
+    with mock.patch.object(example, "peer_ops", side_effect=FileNotFoundError("no FA3")):
+        row = measured(job("example", FIRST_TOKEN))
+    assert (list(row["ms"]), row["errors"]) == (["ours"], {"fa3": "FileNotFoundError: no FA3"})
+
+
+def test_a_process_that_dies_is_reported():
+    with mock.patch("multiprocessing.context.ForkServerContext.set_forkserver_preload"):  # It takes seconds.
+        worker = Worker(job("example", DECODE))
+    worker.process.kill()
+    worker.begin("rehearse")
+    assert worker.result(time.monotonic() + 60) is None
+    assert worker.run("measure", 60) is None
+    assert worker.error == "in rehearse: its process ended with status -9"
+
+
+def test_the_sides_take_turns_to_go_first():
+    order = []
+    ms = alternate({name: lambda name=name: order.append(name) for name in "ab"}, seconds=0)
+    assert "".join(order) == "ab" + "abba" * (MIN_ROUNDS // 2)
+    assert [len(times) for times in ms.values()] == [MIN_ROUNDS] * 2
+
+
+def test_the_speedup_compares_steps_of_the_same_round():
+    outcome = Outcome(ms={"ours": [1, 2, 4, 8, 16], "fa3": [2, 6, 16, 40, 96]}, logit_difference=0.01)
+    assert results.summarize(job("example", DECODE), outcome)["speedup_quartiles"] == [3, 4, 5]
