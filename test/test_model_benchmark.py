@@ -1,9 +1,12 @@
 """The whole-model benchmark, on a tiny model and the CPU."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 import time
+from multiprocessing import Pipe
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +17,7 @@ import torch_fi_ops as fi
 from benchmarks.model import example, results
 from benchmarks.model.contest import MIN_ROUNDS, Contest, alternate
 from benchmarks.model.jobs import PAIRS, ROWS, Job, Outcome
-from benchmarks.model.worker import Worker
+from benchmarks.model.worker import Worker, await_rehearsals, take_turns
 
 FIRST_TOKEN, DECODE = ROWS["tiny"]
 
@@ -86,6 +89,43 @@ def test_a_process_that_dies_is_reported():
     assert worker.result(time.monotonic() + 60) is None
     assert worker.run("measure", 60) is None
     assert worker.error == "in rehearse: its process ended with status -9"
+
+
+@pytest.fixture
+def rehearsing():
+    """Two workers whose processes the test plays, each with its end of the pipe."""
+    pipes = [Pipe(), Pipe()]
+    with mock.patch("multiprocessing.get_context") as get_context:
+        get_context().Pipe.side_effect = [(ours, mock.Mock()) for ours, _ in pipes]
+        workers = [Worker(job(pair, DECODE)) for pair in PAIRS]
+    for worker in workers:
+        worker.send_signal = mock.Mock()
+        worker.begin("rehearse")
+    return [(worker, theirs) for worker, (_, theirs) in zip(workers, pipes, strict=True)]
+
+
+def test_a_row_that_is_late_is_suspended_and_goes_last(rehearsing):
+    (slow, slow_end), (quick, quick_end) = rehearsing
+    quick_end.send((None, None))
+    keyboard, keys = os.pipe()
+    os.write(keys, b"\n")
+    with open(keyboard) as stdin, open(keys):
+        await_rehearsals([slow, quick], 60, stdin)
+
+    turns = take_turns([slow, quick], 60)
+    assert next(turns) is quick
+    slow.send_signal.assert_called_once_with(signal.SIGSTOP)
+    slow_end.send((None, None))
+    assert list(turns) == [slow]
+    slow.send_signal.assert_called_with(signal.SIGCONT)
+    assert (slow.error, slow.stage, quick.send_signal.called) == (None, "", False)
+
+
+def test_a_row_that_never_compiles_costs_no_other(rehearsing):
+    (slow, _), (quick, quick_end) = rehearsing
+    quick_end.send((None, None))
+    await_rehearsals([slow, quick], timeout=0)
+    assert (slow.error, quick.error) == ("in rehearse: out of time", None)
 
 
 def test_the_sides_take_turns_to_go_first():

@@ -22,7 +22,7 @@ from typing import Any
 
 from benchmarks.model import results
 from benchmarks.model.jobs import PAIRS, ROWS, Job, Outcome
-from benchmarks.model.worker import Worker
+from benchmarks.model.worker import Worker, await_rehearsals, take_turns
 
 
 def parse_arguments() -> tuple[argparse.Namespace, list[Job]]:
@@ -39,7 +39,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Job]]:
     add("--backend", default="inductor", help="torch.compile's (default: inductor)")
     add("--seconds", type=float, default=3, metavar="S", help="stop timing a row after this (default: 3)")
     add("--timeout", type=float, default=900, metavar="S", help="for each stage of a row (default: 900)")
-    add("--pause", action="store_true", help="after compiling, wait for a line on standard input")
+    add("--pause", action="store_true", help="time nothing until a line comes on standard input")
     add("--profile", action="store_true", help="also list the kernels that take longest in a step")
     add("--json", type=Path, metavar="PATH", help="also write the results here")
     args = parser.parse_args()
@@ -56,14 +56,14 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Job]]:
     return args, [job for job in jobs if any(pattern in job.name for pattern in args.patterns or [""])]
 
 
-def compile_all(jobs: list[Job], timeout: float) -> list[Worker]:
-    start = time.monotonic()
+def compile_all(jobs: list[Job], timeout: float, pause: bool) -> list[Worker]:
     workers = [Worker(job) for job in jobs]
     for worker in workers:
         worker.begin("rehearse")
-    for worker in workers:
-        worker.result(start + timeout)
-    print(f"compiled in {time.monotonic() - start:.0f} s", flush=True)
+    await_rehearsals(workers, timeout, sys.stdin if pause else None)
+    if pause:
+        print("press Enter when the device is idle", flush=True)
+        sys.stdin.readline()
     return workers
 
 
@@ -71,14 +71,12 @@ def main() -> None:
     args, jobs = parse_arguments()
     if args.peer_dir:
         os.environ["FI_PEER_DIR"] = args.peer_dir
-    workers = compile_all(jobs, args.timeout)
-    if args.pause:
-        print("press Enter when the device is idle", flush=True)
-        sys.stdin.readline()
+    workers = compile_all(jobs, args.timeout, args.pause)
 
     setup: dict[str, Any] = {"preset": args.preset, "backend": args.backend}
     rows, failed = [], []
-    for worker in workers:
+    for worker in take_turns(workers, args.timeout):
+        start = time.monotonic()
         outcome = worker.run("measure", args.timeout) or Outcome(errors={"both": str(worker.error)})
         setup |= outcome.machine
         row = results.summarize(worker.job, outcome)
@@ -92,6 +90,7 @@ def main() -> None:
             if worker.error:
                 print(f"    failed {worker.error}", flush=True)
         worker.stop()
+        row["turn_seconds"] = time.monotonic() - start
         if args.json:  # After each row, in case the run is cut short.
             args.json.write_text(json.dumps({"setup": setup, "rows": rows}, indent=1) + "\n")
     print(", ".join(f"{key}: {value}" for key, value in setup.items()))

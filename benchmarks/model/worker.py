@@ -3,10 +3,12 @@
 import contextlib
 import multiprocessing
 import os
+import signal
 import time
 import traceback
-from multiprocessing.connection import Connection
-from typing import Any
+from collections.abc import Iterator
+from multiprocessing.connection import Connection, wait
+from typing import IO, Any
 
 from benchmarks.model.jobs import Job
 
@@ -25,7 +27,11 @@ def _serve(job: Job, parent: Connection) -> None:
 
 
 class Worker:
-    """Runs a job's `Contest`. After a failure it has an `error`, and every result is None."""
+    """Runs a job's `Contest`. After a failure it has an `error`, and every result is None.
+
+    Attributes:
+        stage: The one that has begun and whose result has not been taken, if any.
+    """
 
     def __init__(self, job: Job) -> None:
         # The workers are parallel already.
@@ -46,17 +52,22 @@ class Worker:
             self.pipe.send(stage)
 
     def result(self, deadline: float) -> Any:
+        stage, self.stage = self.stage, ""
         if self.error:
             return None
         result, error = self._receive(deadline)
         if error:
-            self.error = f"in {self.stage}: {error}"
+            self.error = f"in {stage}: {error}"
             self.stop()
         return result
 
     def run(self, stage: str, timeout: float) -> Any:
         self.begin(stage)
         return self.result(time.monotonic() + timeout)
+
+    def send_signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):  # `result` then says how the process ended.
+            os.kill(self.process.pid, number)
 
     def stop(self) -> None:
         """The next job needs the memory, and an orderly exit takes seconds."""
@@ -71,3 +82,32 @@ class Worker:
         except (EOFError, ConnectionError):
             self.process.join()
             return None, f"its process ended with status {self.process.exitcode}"
+
+
+def await_rehearsals(workers: list[Worker], timeout: float, interrupt: IO[str] | None = None) -> None:
+    """Returns when all have rehearsed or failed, or sooner if `interrupt` has something to read."""
+    start = time.monotonic()
+    while busy := {worker.pipe: worker for worker in workers if worker.stage}:
+        sources: list[Any] = [*busy, interrupt] if interrupt else [*busy]
+        ready = wait(sources, start + timeout - time.monotonic())
+        for pipe, worker in busy.items():
+            if pipe in ready or not ready:
+                worker.result(start + timeout)
+                state = "failed" if worker.error else "is ready"
+                print(f"{worker.job.name} {state} after {time.monotonic() - start:.0f} s", flush=True)
+        if interrupt in ready:
+            return
+
+
+def take_turns(workers: list[Worker], timeout: float) -> Iterator[Worker]:
+    """Those still rehearsing would disturb the others' timings, so they are suspended and go last."""
+    late = [worker for worker in workers if worker.stage]
+    for worker in late:
+        worker.send_signal(signal.SIGSTOP)
+    try:
+        yield from (worker for worker in workers if worker not in late)
+    finally:
+        for worker in late:
+            worker.send_signal(signal.SIGCONT)
+    await_rehearsals(late, timeout)
+    yield from late
