@@ -30,10 +30,10 @@ ROWS = {
         Row("decode-1", (4096,)),
         Row("decode-32", _batch((32, 2048))),
         Row("first-token-8k", (8192,), decodes=False),
+        # The largest job goes late, when most other processes have given their memory back.
+        Row("decode-64-skewed-4k", _batch((1, 4096), (3, 2048), (12, 1000), (48, 300))),
         # A static cache is as wide as its longest request, which would make this one 550 GB.
         Row("decode-64-skewed-64k", _batch((1, 65536), (3, 8192), (12, 2000), (48, 300)), pairs=("example",)),
-        # The largest job goes last, when the other processes have given their memory back.
-        Row("decode-64-skewed-4k", _batch((1, 4096), (3, 2048), (12, 1000), (48, 300))),
     ],
     "tiny": [
         Row("first-token", (64,), decodes=False),

@@ -36,6 +36,8 @@ class Worker:
     def __init__(self, job: Job) -> None:
         # The workers are parallel already.
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+        # `stop` leaves a semaphore behind, which multiprocessing removes with a warning.
+        os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
         # A forked process shares the imports, but cannot use CUDA if one of them has touched it.
         context: Any = multiprocessing.get_context("spawn" if job.device == "cuda" else "forkserver")
         context.set_forkserver_preload(["benchmarks.model.contest", "benchmarks.model.hugging_face"])
