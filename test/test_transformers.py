@@ -263,9 +263,11 @@ def test_compiled_generate_follows_a_cache_that_slides():
     assert_as_accurate(actual, generated_logits(model, inputs), generated_logits(exact, inputs))
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt_oss", "deepseek_v3"])
 def test_a_decode_step_can_be_captured_by_hand(device, family):
     model, exact = rounded_and_exact(family, device, torch.bfloat16)
+    if family in ("gpt_oss", "deepseek_v3"):
+        model.set_experts_implementation("batched_mm")  # As `generate` does for decoding on a GPU.
     ours, cache = patched(model), full_static_cache(model, 24)
     whole = prompts(24, 9, 15, device=device)
     ids, mask = whole.values()
