@@ -4,8 +4,8 @@ from expecttest import Expect
 PINS = {}
 # fmt: off
 PINS.update(paged_decode=Expect("""\
-fi::paged_decode(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_tables, Tensor seq_lens, *, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor? kv_starts=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, SymInt tactic=0) -> Tensor
-fi::paged_decode.out(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_tables, Tensor seq_lens, *, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor? kv_starts=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, SymInt tactic=0, Tensor(d!) out) -> ()
+fi::paged_decode(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_tables, Tensor seq_lens, *, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor? kv_starts=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, bool batch_invariant=False, SymInt tactic=0) -> Tensor
+fi::paged_decode.out(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_tables, Tensor seq_lens, *, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor? kv_starts=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, bool batch_invariant=False, SymInt tactic=0, Tensor(d!) out) -> ()
 
 q with heads in no groups -> paged_decode: q has 7 heads, but needs a multiple of k_cache's 2
 q with more dimensions -> paged_decode: q has shape [1, 1, 3, 3, 8, 64], but must be [B, Hq, D] or [B, q_len, Hq, D]
@@ -69,8 +69,8 @@ out with a last stride of 2 -> paged_decode: out has strides [2304, 768, 96, 2],
 out broadcast -> paged_decode: out has strides [0, 384, 48, 1], but is written, so its elements must not overlap
 """))
 PINS.update(paged_prefill=Expect("""\
-fi::paged_prefill(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_tables, Tensor seq_lens, Tensor cu_seqlens_q, SymInt max_q_len, *, bool causal=True, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor? kv_starts=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, SymInt tactic=0) -> Tensor
-fi::paged_prefill.out(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_tables, Tensor seq_lens, Tensor cu_seqlens_q, SymInt max_q_len, *, bool causal=True, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor? kv_starts=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, SymInt tactic=0, Tensor(d!) out) -> ()
+fi::paged_prefill(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_tables, Tensor seq_lens, Tensor cu_seqlens_q, SymInt max_q_len, *, bool causal=True, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor? kv_starts=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, bool batch_invariant=False, SymInt tactic=0) -> Tensor
+fi::paged_prefill.out(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_tables, Tensor seq_lens, Tensor cu_seqlens_q, SymInt max_q_len, *, bool causal=True, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor? kv_starts=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, bool batch_invariant=False, SymInt tactic=0, Tensor(d!) out) -> ()
 
 q with heads in no groups -> paged_prefill: q has 7 heads, but needs a multiple of k_cache's 2
 q with more dimensions -> paged_prefill: q has shape [1, 1, 15, 8, 64], but must be [T, Hq, D]
@@ -137,8 +137,8 @@ out with a last stride of 2 -> paged_prefill: out has strides [768, 96, 2], but 
 out broadcast -> paged_prefill: out has strides [0, 48, 1], but is written, so its elements must not overlap
 """))
 PINS.update(ragged_prefill=Expect("""\
-fi::ragged_prefill(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_q_len, *, bool causal=True, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, SymInt tactic=0) -> Tensor
-fi::ragged_prefill.out(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_q_len, *, bool causal=True, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, SymInt tactic=0, Tensor(d!) out) -> ()
+fi::ragged_prefill(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_q_len, *, bool causal=True, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, bool batch_invariant=False, SymInt tactic=0) -> Tensor
+fi::ragged_prefill.out(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_q_len, *, bool causal=True, float? scale=None, SymInt window_left=-1, float softcap=0., Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, bool batch_invariant=False, SymInt tactic=0, Tensor(d!) out) -> ()
 
 q with heads in no groups -> ragged_prefill: q has 8 heads, but needs a multiple of k's 3
 q with more dimensions -> ragged_prefill: q has shape [1, 15, 8, 64], but must be [T, Hq, D]

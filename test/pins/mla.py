@@ -4,8 +4,8 @@ from expecttest import Expect
 PINS = {}
 # fmt: off
 PINS.update(mla_decode=Expect("""\
-fi::mla_decode(Tensor q, Tensor kv_cache, Tensor block_tables, Tensor seq_lens, float scale, *, SymInt value_dim=512, Tensor? cu_seqlens_q=None, SymInt? max_q_len=None, Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, SymInt tactic=0) -> Tensor
-fi::mla_decode.out(Tensor q, Tensor kv_cache, Tensor block_tables, Tensor seq_lens, float scale, *, SymInt value_dim=512, Tensor? cu_seqlens_q=None, SymInt? max_q_len=None, Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, SymInt tactic=0, Tensor(d!) out) -> ()
+fi::mla_decode(Tensor q, Tensor kv_cache, Tensor block_tables, Tensor seq_lens, float scale, *, SymInt value_dim=512, Tensor? cu_seqlens_q=None, SymInt? max_q_len=None, Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, bool batch_invariant=False, SymInt tactic=0) -> Tensor
+fi::mla_decode.out(Tensor q, Tensor kv_cache, Tensor block_tables, Tensor seq_lens, float scale, *, SymInt value_dim=512, Tensor? cu_seqlens_q=None, SymInt? max_q_len=None, Tensor? sinks=None, Tensor? k_scale=None, Tensor? v_scale=None, Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, bool batch_invariant=False, SymInt tactic=0, Tensor(d!) out) -> ()
 
 q with 129 heads -> mla_decode: q has 129 heads, but the limit is 128
 q of four dimensions, packed -> mla_decode: q has shape [1, 15, 8, 320], but must be [T, Hq, D]
