@@ -69,12 +69,14 @@ def flashinfer_fa3(case: Mla) -> Contestant:
             torch.bfloat16,
             case.kv_dtype,
         )
+    scales = {"ckv_scale": 1.0, "kpe_scale": 1.0} if case.is_fp8 else {}
     launches = [
         partial(
             wrapper.run,
             query=_split(case, s.q.flatten(0, -3)),
             kv_cache=_split(case, s.k_cache[:, :, 0]),
             out=s.out.flatten(0, -3),
+            **scales,
         )
         for s in case.sets
     ]
