@@ -69,7 +69,7 @@ class Case(ABC):
         """The GPU peers by name. A builder raises if its peer cannot be loaded."""
 
     def yardsticks(self) -> dict[str, Builder]:
-        """Timed and shown like the GPU peers, but never the best one: they are ours, or compute something else."""
+        """Timed and shown like the GPU peers, but never the best one: they are ours, or do another job."""
         return {}
 
     @abstractmethod
@@ -96,7 +96,9 @@ def attention_yardsticks(ours: Builder) -> dict[str, Builder]:
         contestant = ours()
         first = contestant.launches[0]
         assert isinstance(first, partial)
-        return given(contestant, tactic=fi.autotune(first.func, *first.args, **first.keywords, progress=False))
+        return given(
+            contestant, tactic=fi.autotune(first.func, *first.args, **first.keywords, progress=False)
+        )
 
     return {"tuned": tuned, "invariant": lambda: given(ours(), batch_invariant=True)}
 

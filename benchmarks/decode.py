@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import torch_fi_ops as fi
-from benchmarks.case import Builder, Case, Contestant, Spec, check_rows, h100_limit_us, attention_yardsticks
+from benchmarks.case import Builder, Case, Contestant, Spec, attention_yardsticks, check_rows, h100_limit_us
 from benchmarks.peers import decode as peers
 from torch_fi_ops import reference
 

@@ -8,7 +8,16 @@ from typing import Any
 import torch
 
 import torch_fi_ops as fi
-from benchmarks.case import Builder, Case, Contestant, Spec, check_rows, h100_limit_us, offsets, attention_yardsticks
+from benchmarks.case import (
+    Builder,
+    Case,
+    Contestant,
+    Spec,
+    attention_yardsticks,
+    check_rows,
+    h100_limit_us,
+    offsets,
+)
 from benchmarks.decode import TOLERANCE, Inputs, query_dtype, shuffled_pages
 from benchmarks.peers import prefill as peers
 from torch_fi_ops import reference

@@ -67,7 +67,8 @@ def print_footer(family: Sequence[Result]) -> None:
 def summarize(family: Sequence[Result]) -> dict[str, Any]:
     host = {name: [r.host_us[name] for r in family if name in r.host_us] for name in family[0].columns}
     relative = {
-        name: [r.us[name] / r.us[OURS] for r in family if name in r.us and OURS in r.us] for name in family[0].columns
+        name: [r.us[name] / r.us[OURS] for r in family if name in r.us and OURS in r.us]
+        for name in family[0].columns
     }
     return {
         "time_over_ours": {name: statistics.geometric_mean(each) for name, each in relative.items() if each},

@@ -60,7 +60,9 @@ def test_trials_are_right_calls_with_the_same_lengths(name, batch_size, device):
     launch = problem.trials(l2_bytes=1 << 16)[-1]
     trial = {k: x for k, x in launch.keywords.items() if k not in ("workspace", "out", "lse")}
     expected = getattr(reference, call.case.name)(**trial)
-    assert (trial["seq_lens"] if "seq_lens" in trial else trial["cu_seqlens_k"].diff()).tolist() == problem.lengths
+    assert (
+        trial["seq_lens"] if "seq_lens" in trial else trial["cu_seqlens_k"].diff()
+    ).tolist() == problem.lengths
     torch.testing.assert_close(launch(tactic=1), expected, atol=4e-3, rtol=4e-3)
 
 

@@ -84,13 +84,25 @@ BATCHES = {
     "decode, every option": sanitized(case=PAGED_DECODE, lens=SKEWED, q_len=3, window_left=900, **OPTIONS),
     "decode, FP8": {"case": PAGED_DECODE, "lens": SKEWED, "dim": 128, "fp8": True, "sinks": "fp32"},
     "decode, one long": {"case": PAGED_DECODE, "lens": [9001], "kv_heads": 1, "group": 8, "dim": 128},
-    "decode, larger leaves": {"case": PAGED_DECODE, "lens": [270_000, 5], "kv_heads": 1, "group": 1, "dim": 72},
+    "decode, larger leaves": {
+        "case": PAGED_DECODE,
+        "lens": [270_000, 5],
+        "kv_heads": 1,
+        "group": 1,
+        "dim": 72,
+    },
     "decode, the largest tile": {"case": PAGED_DECODE, "lens": SKEWED, "group": 20, "dim": 256},
     "decode, many requests": {"case": PAGED_DECODE, "lens": random_lens(300, 700), "kv_heads": 1},
     "mla": sanitized(case=MLA_DECODE, lens=[3, 0, 900, 130], sinks="fp32"),
     "mla, one long": {"case": MLA_DECODE, "lens": [8200]},
     "mla, many heads in FP8": {"case": MLA_DECODE, "lens": SKEWED, "heads": 100, "fp8": True},
-    "mla, ragged": {"case": MLA_DECODE, "lens": [700, 1, 300], "q_lens": [3, 1, 1], "dim": 320, "value_dim": 256},
+    "mla, ragged": {
+        "case": MLA_DECODE,
+        "lens": [700, 1, 300],
+        "q_lens": [3, 1, 1],
+        "dim": 320,
+        "value_dim": 256,
+    },
     "prefill": {"case": PAGED_PREFILL, "lens": [9000, 300, 50], "q_lens": [1, 200, 2], "kv_heads": 1},
 }
 
@@ -122,7 +134,9 @@ def test_a_replay_gives_the_same_bits_whatever_the_other_lengths(case):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("case", [PAGED_DECODE, MLA_DECODE], ids=lambda case: case.name)
-@pytest.mark.parametrize("fault", [("block_tables", (1, 100), -1), ("seq_lens", 1, -1)], ids=["page", "length"])
+@pytest.mark.parametrize(
+    "fault", [("block_tables", (1, 100), -1), ("seq_lens", 1, -1)], ids=["page", "length"]
+)
 def test_bad_data_spoils_only_its_request(case, fault):
     call = Call(case, case.make(lens=[40, 3000, 130], lse=True, batch_invariant=True), "cuda")
     spoil(call, *fault)

@@ -13,7 +13,9 @@ def test_the_report_names_the_build_and_passes(device, capsys):
     assert any(line.startswith(device) and line.endswith("self-check passed") for line in lines)
 
 
-@pytest.mark.parametrize("wrong", [lambda x, weight: x, lambda x, weight: x.view(-1, 7)], ids=["result", "error"])
+@pytest.mark.parametrize(
+    "wrong", [lambda x, weight: x, lambda x, weight: x.view(-1, 7)], ids=["result", "error"]
+)
 def test_a_broken_op_fails_the_report(wrong, monkeypatch, capsys):
     monkeypatch.setattr(fi, "rmsnorm", wrong)
     assert report.main() == 1

@@ -22,7 +22,8 @@ class Server:
     def __init__(self, first_seed):
         self.workspace, self.stream = fi.Workspace("cuda"), torch.cuda.Stream()
         self.calls = [
-            Call(case, case.values(variant, **more), "cuda", workspace=self.workspace) for case, variant, more in CALLS
+            Call(case, case.values(variant, **more), "cuda", workspace=self.workspace)
+            for case, variant, more in CALLS
         ]
         self.buffers = [buffer.bytes for call in self.calls for buffer in call.buffers.values()]
         before, after = [], []

@@ -56,7 +56,11 @@ def main() -> int:
     failed = False
     for device, description in devices.items():
         failures = _failures(device)
-        print(f"{device} ({description}): self-check {'FAILED' if failures else 'passed'}", *failures, sep="\n  ")
+        print(
+            f"{device} ({description}): self-check {'FAILED' if failures else 'passed'}",
+            *failures,
+            sep="\n  ",
+        )
         failed |= bool(failures)
     return failed
 

@@ -101,7 +101,9 @@ def paged_decode(
     """
     options = _options(scale, window_left, softcap, sinks, k_scale, v_scale, kv_starts)
     args = (q, k_cache, v_cache, block_tables, seq_lens)
-    return _attend(torch.ops.fi.paged_decode, args, options, workspace, out, lse, return_lse, batch_invariant, tactic)
+    return _attend(
+        torch.ops.fi.paged_decode, args, options, workspace, out, lse, return_lse, batch_invariant, tactic
+    )
 
 
 def paged_prefill(
@@ -141,7 +143,9 @@ def paged_prefill(
     """
     options = _options(scale, window_left, softcap, sinks, k_scale, v_scale, kv_starts) | {"causal": causal}
     args = (q, k_cache, v_cache, block_tables, seq_lens, cu_seqlens_q, max_q_len)
-    return _attend(torch.ops.fi.paged_prefill, args, options, workspace, out, lse, return_lse, batch_invariant, tactic)
+    return _attend(
+        torch.ops.fi.paged_prefill, args, options, workspace, out, lse, return_lse, batch_invariant, tactic
+    )
 
 
 def ragged_prefill(
@@ -178,7 +182,9 @@ def ragged_prefill(
     """
     options = _options(scale, window_left, softcap, sinks, k_scale, v_scale, None) | {"causal": causal}
     args = (q, k, v, cu_seqlens_q, cu_seqlens_k, max_q_len)
-    return _attend(torch.ops.fi.ragged_prefill, args, options, workspace, out, lse, return_lse, batch_invariant, tactic)
+    return _attend(
+        torch.ops.fi.ragged_prefill, args, options, workspace, out, lse, return_lse, batch_invariant, tactic
+    )
 
 
 def mla_decode(
@@ -222,7 +228,9 @@ def mla_decode(
     options = {"value_dim": value_dim, "sinks": sinks, "k_scale": k_scale, "v_scale": v_scale}
     options |= {"cu_seqlens_q": cu_seqlens_q, "max_q_len": max_q_len}
     args = (q, kv_cache, block_tables, seq_lens, scale)
-    return _attend(torch.ops.fi.mla_decode, args, options, workspace, out, lse, return_lse, batch_invariant, tactic)
+    return _attend(
+        torch.ops.fi.mla_decode, args, options, workspace, out, lse, return_lse, batch_invariant, tactic
+    )
 
 
 def _options(*values: Any) -> dict[str, Any]:
