@@ -17,7 +17,7 @@ CALLS = [
 
 
 class Server:
-    """Each replay loads the next data set, runs the ops, and counts itself if any byte of any buffer is wrong."""
+    """Each replay loads the next data set, runs the ops, and counts itself if any byte is wrong."""
 
     def __init__(self, first_seed):
         self.workspace, self.stream = fi.Workspace("cuda"), torch.cuda.Stream()
