@@ -239,7 +239,7 @@ void check_thresholds() {
     return Capacity{ranks, 1 << 20, 4096, DType::bf16, 132, 0}.oneshot_is_faster(tokens);
   };
   CHECK(chosen(2, 1 << 20));
-  for (const auto [ranks, most] : {std::pair{3, 192}, {4, 85}, {6, 38}, {8, 24}}) {
+  for (const auto [ranks, most] : {std::pair{3, 96}, {4, 42}, {6, 19}, {8, 12}}) {
     CHECK(chosen(ranks, most) && !chosen(ranks, most + 1));
   }
 }

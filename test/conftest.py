@@ -4,8 +4,6 @@ import os
 
 # Threads that spin between the references' many small ops are ten times slower on shared cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-# Ranks that are streams need a hardware queue each, and CUDA reads this only when it starts.
-os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 import pytest
 import torch
@@ -14,6 +12,12 @@ from rank_processes import RankProcesses
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     # Two threads at least, so that the CPU kernels still run in parallel.
     torch.set_num_threads(max(2, torch.get_num_threads() // int(workers)))
+
+
+def pytest_configure(config):
+    # Ranks that are streams need a hardware queue each. A GPU cannot give that many to many processes.
+    if not workers and not config.getoption("numprocesses", None):
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -13,10 +13,10 @@
 using namespace fi;
 using namespace fi::attention;
 
-#define CHECK(condition)                                       \
-  if (!(condition)) {                                          \
-    std::printf("batch %d: %s\n", batch_number, #condition);   \
-    std::exit(1);                                              \
+#define CHECK(condition)                                     \
+  if (!(condition)) {                                        \
+    std::printf("batch %d: %s\n", batch_number, #condition); \
+    std::exit(1);                                            \
   }
 
 namespace {
@@ -47,7 +47,8 @@ void check_batch(const Params& p, const Tiling& t, int blocks) {
   std::map<std::pair<int, int>, std::vector<Piece>> units;
   for (int block = 0, index = 0; block < blocks; ++block) {
     const auto run = Run<kInLeaves>::of(starts.back(), Divisor(blocks), block);
-    CHECK(run.end - run.begin <= greater<int64_t>(starts.back() / blocks + 1, kInLeaves ? 2 * kLeastLeafSteps : 0));
+    CHECK(run.end - run.begin <=
+          greater<int64_t>(starts.back() / blocks + 1, kInLeaves ? 2 * kLeastLeafSteps : 0));
     if (run.begin == run.end) continue;
     while (starts[index + 1] <= run.begin) ++index;
     Segment s = run.first(t, requests[index], index, starts[index]);
@@ -85,7 +86,8 @@ void check_batch(const Params& p, const Tiling& t, int blocks) {
 
 // The parts of one tile, in order, must hold each key that any of its rows sees, and hold it once.
 void check_tile(const Params& p, const Tiling& t, const Request& r, const std::vector<prefill::Job>& parts) {
-  const int first_row = parts[0].tile.first_row, end_row = lesser(first_row + prefill::kRows, r.q_len * p.group.value);
+  const int first_row = parts[0].tile.first_row,
+            end_row = lesser(first_row + prefill::kRows, r.q_len * p.group.value);
   CHECK(first_row < end_row);
   for (int row : {first_row, draw(first_row, end_row - 1), end_row - 1}) {
     const KeyRange visible = visible_keys(p, r, p.group.quotient(row));
@@ -118,7 +120,8 @@ void check_jobs(const Params& p, const Tiling& t, int blocks, int key_alignment)
       CHECK(job.steps >= 1 && job.first_key % key_alignment == 0);
       parts.push_back(job);
       if (job.parts == 1) continue;
-      CHECK(job.first_mailbox + job.part < 2 * blocks && used_mailboxes.insert(job.first_mailbox + job.part).second);
+      CHECK(job.first_mailbox + job.part < 2 * blocks &&
+            used_mailboxes.insert(job.first_mailbox + job.part).second);
       CHECK(job.part > 0 || used_counters.insert(job.first_mailbox / 2).second);
     }
     CHECK(int(tiles.size()) == t.units(p, r));

@@ -11,10 +11,10 @@
 
 using namespace fi::attention;
 
-#define CHECK(condition)                                \
-  if (!(condition)) {                                   \
-    std::printf("trial %d: %s\n", trial, #condition);   \
-    std::exit(1);                                       \
+#define CHECK(condition)                              \
+  if (!(condition)) {                                 \
+    std::printf("trial %d: %s\n", trial, #condition); \
+    std::exit(1);                                     \
   }
 
 namespace {
@@ -29,7 +29,8 @@ struct Leaf {
 };
 
 Tally<4> add_in_any_tree(std::span<const Leaf> leaves) {
-  if (leaves.size() == 1) return Tally<4>{} + Tally<4>::of(leaves[0].reference, leaves[0].weight, leaves[0].sum);
+  if (leaves.size() == 1)
+    return Tally<4>{} + Tally<4>::of(leaves[0].reference, leaves[0].weight, leaves[0].sum);
   const size_t cut = 1 + generator() % (leaves.size() - 1);
   return add_in_any_tree(leaves.first(cut)) + add_in_any_tree(leaves.subspan(cut));
 }
@@ -70,13 +71,15 @@ int main() {
       for (float& x : leaf.sum) x = size * leaf.weight * draw(-1, 1);
       if (generator() % 8 == 0) leaf = {-1e30f};  // It saw no key.
     }
-    if (trial % 100 == 0) std::fill(leaves.begin(), leaves.end(), Leaf{0, 0x1.fffffep19f, {-0x1.fffffep19f, 1, 0, 0}});
+    if (trial % 100 == 0)
+      std::fill(leaves.begin(), leaves.end(), Leaf{0, 0x1.fffffep19f, {-0x1.fffffep19f, 1, 0, 0}});
     check_accuracy(leaves);
 
     // Among scores too large to have a fraction, the highest is all that counts.
     leaves[0] = {std::exp2(draw(30, 120)), 2, {6, 0, 0, -1}};
     const Leaf peak = total_of(leaves);
-    CHECK(std::abs(peak.sum[0] / peak.weight - 3) < 1e-5 && std::abs(peak.reference / leaves[0].reference - 1) < 1e-6);
+    CHECK(std::abs(peak.sum[0] / peak.weight - 3) < 1e-5 &&
+          std::abs(peak.reference / leaves[0].reference - 1) < 1e-6);
 
     leaves.back() = {-1e30f, trial % 2 ? NAN : INFINITY};
     CHECK(std::isnan(total_of(leaves).weight));

@@ -14,8 +14,9 @@ constexpr int kLine = 128 / kPacketBytes;  // Packets in a cache line.
 constexpr int kThreadsPerMultiprocessor = 512;
 
 // One-shot sends (ranks - 1) messages from each rank, and two-shot 2 (ranks - 1) / ranks of one, but in two
-// hops. NVLink 4 carries this many bytes in the 2.3 us that are allowed here for a hop.
-constexpr int64_t kBytesPerHop = 1 << 20;
+// hops. NVLink 4 carries this many bytes in 1.1 us: an assumed 2.3 for the hop, less the 1.2 that one-shot
+// takes to move and poll its extra parts at four ranks.
+constexpr int64_t kBytesPerHop = 512 << 10;
 // A mailbox grows up to this size for the sake of one-shot messages, and past it only for two-shot ones.
 constexpr int64_t kOneShotRoom = 16 << 20;
 

@@ -19,11 +19,14 @@ struct Counters {
   uint32_t* words;
   int items;  // Per mailbox. A multiple of 4.
 
-  static int64_t size(int mailboxes, int items) { return kHeader + int64_t{mailboxes} * items * kWordsPerItem; }
+  static int64_t size(int mailboxes, int items) {
+    return kHeader + int64_t{mailboxes} * items * kWordsPerItem;
+  }
 
   FI_HD uint32_t* started() const { return words; }
   FI_HD uint32_t* handshake(int block) const { return words + kSector * (block + 1); }
-  // There are two per block, and after those perhaps a third. One holds every item's columns, and then every item's statistics.
+  // There are two per block, and after those perhaps a third. One holds every item's columns, and then every
+  // item's statistics.
   FI_HD uint32_t* mailbox(int index) const {
     return words + unsigned(kHeader + index * items * kWordsPerItem);
   }

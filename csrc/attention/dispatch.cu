@@ -17,7 +17,8 @@ void attend_cuda(const Params& p, const std::function<uint32_t*(int64_t)>& count
   };
   if constexpr (cuda::kWithHopper) {
     if (cuda::limits(gpu.index).hopper) {
-      if (p.latent && mla::has_many_rows(p)) return run(mla::choose_many_rows(p, gpu.index), mla::attend_many_rows);
+      if (p.latent && mla::has_many_rows(p))
+        return run(mla::choose_many_rows(p, gpu.index), mla::attend_many_rows);
       if (!p.latent && prefill::suits(p)) return run(prefill::choose(p, gpu.index), prefill::attend);
     }
   }

@@ -29,7 +29,8 @@ struct Mail {
 
   // Four columns go as they are.
   static __device__ Mail of(const Partial<4>& x) {
-    return {{word(x.sum[0]), word(x.sum[1]), word(x.sum[2]), word(x.sum[3])}, {word(x.reference), word(x.weight)}};
+    return {{word(x.sum[0]), word(x.sum[1]), word(x.sum[2]), word(x.sum[3])},
+            {word(x.reference), word(x.weight)}};
   }
 
   __device__ void open(Partial<4>& x) const {
@@ -64,7 +65,8 @@ struct Mail {
     const uint32_t pairs[] = {sum.x, sum.y, sum.z, sum.w};
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      x.sum[i] = (__uint_as_float(__byte_perm(pairs[i / 2], 0x4b00, i % 2 ? 0x5432 : 0x5410)) - kOffset) * step;
+      x.sum[i] =
+          (__uint_as_float(__byte_perm(pairs[i / 2], 0x4b00, i % 2 ? 0x5432 : 0x5410)) - kOffset) * step;
     }
   }
 
@@ -82,7 +84,8 @@ struct Mailbox {
 
   static __device__ Mailbox of(const Counters& counters, int index, unsigned item) {
     uint32_t* box = counters.mailbox(index);
-    return {reinterpret_cast<uint4*>(box) + item, reinterpret_cast<uint2*>(box) + (2 * counters.items + item)};
+    return {reinterpret_cast<uint4*>(box) + item,
+            reinterpret_cast<uint2*>(box) + (2 * counters.items + item)};
   }
 
   __device__ Mail read() const { return {cuda::load_relaxed(sum), cuda::load_relaxed(statistics)}; }
@@ -118,7 +121,8 @@ struct FloatPost {
     if (lanes == 1) return all;
     float highest = all.reference;
 #pragma unroll
-    for (int bit = 1; bit < 32 && bit < lanes; bit *= 2) highest = fmaxf(highest, __shfl_xor_sync(cuda::kAllLanes, highest, bit));
+    for (int bit = 1; bit < 32 && bit < lanes; bit *= 2)
+      highest = fmaxf(highest, __shfl_xor_sync(cuda::kAllLanes, highest, bit));
     all.rebase(highest);
 #pragma unroll
     for (int bit = 1; bit < 32 && bit < lanes; bit *= 2) {
@@ -147,10 +151,13 @@ class Collector {
  public:
   static constexpr int kBatch = 4;  // Mailboxes that a thread reads at once.
 
-  static __device__ int lanes_log2(const Senders& senders) { return lesser(32 - __clz((senders.count - 1) / kBatch), 5); }
+  static __device__ int lanes_log2(const Senders& senders) {
+    return lesser(32 - __clz((senders.count - 1) / kBatch), 5);
+  }
 
   // For the whole warp. Each of an item's lanes gets the total. Threads without an item pass no senders.
-  static __device__ __forceinline__ Partial<Post::kColumns> total(const Counters& counters, Senders senders, int item, int lanes) {
+  static __device__ __forceinline__ Partial<Post::kColumns> total(const Counters& counters, Senders senders,
+                                                                  int item, int lanes) {
     Sum all;
 #pragma unroll 1
     for (int rank = threadIdx.x & (lanes - 1); rank < senders.count; rank += kBatch * lanes) {
@@ -165,8 +172,8 @@ class Collector {
   // After these, a long wait is likely, and polls should leave L2 to the blocks that still work.
   static constexpr int kEagerPolls = 8;
 
-  static __device__ __forceinline__ void add_batch(const Counters& counters, Senders senders, int item, int first_rank,
-                                                   int stride, Sum& all) {
+  static __device__ __forceinline__ void add_batch(const Counters& counters, Senders senders, int item,
+                                                   int first_rank, int stride, Sum& all) {
     Box boxes[kBatch];
     typename Post::Letter mail[kBatch];
     bool exists[kBatch], missing[kBatch];
@@ -203,11 +210,12 @@ class Collector {
 // Merges the items from `first` to `end` of a unit. Row i of the unit goes to `destination(i)`.
 // `thread` numbers the block's threads, in whole warps.
 template <int kThreads, class Items, class Post = FloatPost<Items::kColumns>, class Destinations>
-__device__ __forceinline__ void merge_items(const Params& p, const Counters& counters, Senders senders, int first,
-                                            int end, int thread, Destinations destination) {
+__device__ __forceinline__ void merge_items(const Params& p, const Counters& counters, Senders senders,
+                                            int first, int end, int thread, Destinations destination) {
   using Gather = Collector<Post>;
   // As many lanes to an item as have mail to read, but no more than keep all items to one pass.
-  const int lanes_log2 = clamp(__clz(greater(end - first - 1, 0)) - __clz(kThreads) - 1, 0, Gather::lanes_log2(senders));
+  const int lanes_log2 =
+      clamp(__clz(greater(end - first - 1, 0)) - __clz(kThreads) - 1, 0, Gather::lanes_log2(senders));
 #pragma unroll 1
   for (int base = first; base + ((thread & ~31) >> lanes_log2) < end; base += kThreads >> lanes_log2) {
     const unsigned item = base + (thread >> lanes_log2);

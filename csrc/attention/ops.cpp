@@ -12,7 +12,8 @@ template <class... Out>
 Result<Out...> paged_decode(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_tables, Tensor seq_lens,
                             std::optional<double> scale, int64_t window_left, double softcap,
                             MaybeTensor sinks, MaybeTensor k_scale, MaybeTensor v_scale,
-                            MaybeTensor kv_starts, MaybeTensor lse, MaybeTensor scratch, MaybeTensor counters, bool batch_invariant, int64_t tactic, Out... out) {
+                            MaybeTensor kv_starts, MaybeTensor lse, MaybeTensor scratch, MaybeTensor counters,
+                            bool batch_invariant, int64_t tactic, Out... out) {
   Arguments a("paged_decode", q, false);
   a.paged_keys(k_cache, v_cache);
   a.paged_requests(block_tables, seq_lens);
@@ -38,7 +39,8 @@ template <class... Out>
 Result<Out...> ragged_prefill(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k,
                               int64_t max_q_len, bool causal, std::optional<double> scale,
                               int64_t window_left, double softcap, MaybeTensor sinks, MaybeTensor k_scale,
-                              MaybeTensor v_scale, MaybeTensor lse, MaybeTensor scratch, MaybeTensor counters, bool batch_invariant, int64_t tactic, Out... out) {
+                              MaybeTensor v_scale, MaybeTensor lse, MaybeTensor scratch, MaybeTensor counters,
+                              bool batch_invariant, int64_t tactic, Out... out) {
   Arguments a("ragged_prefill", q, true);
   a.ragged_keys(k, v);
   a.ragged_requests(cu_seqlens_k);
@@ -51,7 +53,8 @@ template <class... Out>
 Result<Out...> mla_decode(Tensor q, Tensor kv_cache, Tensor block_tables, Tensor seq_lens, double scale,
                           int64_t value_dim, MaybeTensor cu_seqlens_q, std::optional<int64_t> max_q_len,
                           MaybeTensor sinks, MaybeTensor k_scale, MaybeTensor v_scale, MaybeTensor lse,
-                          MaybeTensor scratch, MaybeTensor counters, bool batch_invariant, int64_t tactic, Out... out) {
+                          MaybeTensor scratch, MaybeTensor counters, bool batch_invariant, int64_t tactic,
+                          Out... out) {
   Arguments a("mla_decode", q, cu_seqlens_q.has_value());
   if (cu_seqlens_q.has_value() != max_q_len.has_value()) {
     a.call().fail(

@@ -110,7 +110,9 @@ struct RawRequest {
   bool operator==(const RawRequest&) const = default;
 };
 
-FI_HD Request read_request(const Params& p, int index) { return RawRequest::load(p, index).checked(p, index); }
+FI_HD Request read_request(const Params& p, int index) {
+  return RawRequest::load(p, index).checked(p, index);
+}
 
 struct KeyRange {
   int first, count;

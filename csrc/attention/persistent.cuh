@@ -24,7 +24,12 @@ class Persistent {
   };
 
   __device__ Persistent(const Params& p, const Grid& grid, Shared& shared)
-      : p(p), grid(grid), t(grid.tiling), plan(shared.plan), roll_call(shared.roll_call), parking(shared.parked) {}
+      : p(p),
+        grid(grid),
+        t(grid.tiling),
+        plan(shared.plan),
+        roll_call(shared.roll_call),
+        parking(shared.parked) {}
 
  protected:
   using Post = std::conditional_t<kInvariant, TallyPost<Items::kColumns>, FloatPost<Items::kColumns>>;
@@ -107,8 +112,10 @@ class Persistent {
   }
 
   // Writes an item of a whole unit, or posts one of a part.
-  __device__ __forceinline__ void deliver(Part part, const Destination& to, unsigned item, const Sum& sum) const {
-    part == kWhole ? to.write<Items>(p, item % Items::kPerRow, Post::across_lanes(sum, 1)) : post(part, item, sum);
+  __device__ __forceinline__ void deliver(Part part, const Destination& to, unsigned item,
+                                          const Sum& sum) const {
+    part == kWhole ? to.write<Items>(p, item % Items::kPerRow, Post::across_lanes(sum, 1))
+                   : post(part, item, sum);
   }
 
   // Where an item's tally over the segment's leaves so far is kept. It must be left cleared.
@@ -129,14 +136,16 @@ class Persistent {
     for (Segment s = plan.first;; s = last) {
       if (!s.empty() && part_of(t, s) != kWhole) {
         const Sharers teams = plan.run.sharers(t, s);
-        const int box = 2 * (member(block) * grid.teams.value + teams.first), slice = ceil_div<unsigned>(items(s), teams.count);
+        const int box = 2 * (member(block) * grid.teams.value + teams.first),
+                  slice = ceil_div<unsigned>(items(s), teams.count);
         const int first = ((block >> grid.team_log2) - teams.first) * slice;
         const Senders senders{teams.count, box + kFirstPart, box + kLaterPart, 2};
-        merge_items<kThreads, Items, Post>(p, grid.counters, senders, first, lesser(first + slice, items(s)), thread, [&](int unit_row) {
-          const int row = unit_row >> own_tiles_log2();
-          const Tile tile = Tile::of(p, t, s, member(block) + unit_row - (row << own_tiles_log2()));
-          return Destination::of(p, s, QueryRow::of(p, s, tile, row));
-        });
+        merge_items<kThreads, Items, Post>(
+            p, grid.counters, senders, first, lesser(first + slice, items(s)), thread, [&](int unit_row) {
+              const int row = unit_row >> own_tiles_log2();
+              const Tile tile = Tile::of(p, t, s, member(block) + unit_row - (row << own_tiles_log2()));
+              return Destination::of(p, s, QueryRow::of(p, s, tile, row));
+            });
       }
       if (s.position == last.position) return;
     }

@@ -15,7 +15,8 @@ struct Plan {
   Request requests[kKept];  // If the batch has no more than this.
 
   // Returns what this thread read of its first request. Ends with a barrier.
-  __device__ __forceinline__ RawRequest make(const Params& p, const Tiling& t, const Divisor& blocks, int block) {
+  __device__ __forceinline__ RawRequest make(const Params& p, const Tiling& t, const Divisor& blocks,
+                                             int block) {
     const int strip = ceil_div<unsigned>(p.requests(), kThreads);
     const int begin = threadIdx.x * strip, end = lesser(begin + strip, p.requests());
     RawRequest raw{};
@@ -65,7 +66,9 @@ struct Plan {
     struct {
       const Params& p;
       const Request* kept;
-      __device__ Request operator[](int i) const { return p.requests() <= kKept ? kept[i] : read_request(p, i); }
+      __device__ Request operator[](int i) const {
+        return p.requests() <= kKept ? kept[i] : read_request(p, i);
+      }
     } source{p, requests};
     return run.advance(p, t, source, s);
   }

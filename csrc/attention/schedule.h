@@ -41,7 +41,9 @@ struct Tiling {
   }
   // A request with no keys takes one step too, which writes its zeros.
   FI_HD int steps(const Request& r) const { return greater(cover(r.length - r.first_key, keys_log2), 1); }
-  FI_HD int64_t cost(const Params& p, const Request& r) const { return int64_t{units(p, r)} * (steps(r) + spare); }
+  FI_HD int64_t cost(const Params& p, const Request& r) const {
+    return int64_t{units(p, r)} * (steps(r) + spare);
+  }
 
  private:
   static FI_HD int cover(int count, int size_log2) { return (count + (1 << size_log2) - 1) >> size_log2; }

@@ -60,7 +60,8 @@ struct QueryRow {
 
   static __device__ QueryRow of(const Params& p, const Segment& s, const Tile& tile, int row) {
     const int index = tile.first_row + row, token = p.group.quotient(index);
-    return {token, tile.kv_head, index + (tile.kv_head - token) * p.group.value, tile.exists && token < s.request.q_len};
+    return {token, tile.kv_head, index + (tile.kv_head - token) * p.group.value,
+            tile.exists && token < s.request.q_len};
   }
 
   __device__ const char* in_q(const Params& p, const Segment& s) const {
@@ -77,10 +78,12 @@ struct Destination {
   static __device__ Destination of(const Params& p, const Segment& s, const QueryRow& row) {
     if (!row.exists) return {};
     const int token = s.request.q_first + row.token;
-    // The sink is rounded here, so that a row has the same bits whether its block writes it or the merge does.
+    // The sink is rounded here, so that a row has the same bits whether its block writes it or the merge
+    // does.
     return {p.out.at(s.index, token, row.head),
             p.lse.data ? reinterpret_cast<float*>(p.lse.at(s.index, token, row.head)) : nullptr,
-            p.sinks.data ? __fmul_rn(cuda::load_float(p.sinks, row.head), cuda::kLog2E) : -INFINITY, p.v_scale[row.kv_head]};
+            p.sinks.data ? __fmul_rn(cuda::load_float(p.sinks, row.head), cuda::kLog2E) : -INFINITY,
+            p.v_scale[row.kv_head]};
   }
 
   // What takes the row's sums to its output. Also writes its `lse` if `writes_lse`.

@@ -23,17 +23,20 @@ struct Rows {
 
   // For a warp whose lane i knows where row `i % kRows` is. Rows from `count` on, and bytes from `bytes`
   // on, become zeros: masking alone would let a NaN through.
-  static __device__ __forceinline__ void copy(uint32_t to, const char* rows, int count, int bytes, cuda::CachePolicy policy) {
+  static __device__ __forceinline__ void copy(uint32_t to, const char* rows, int count, int bytes,
+                                              cuda::CachePolicy policy) {
     constexpr int kLanes = kLine / 16;
     const unsigned chunk = threadIdx.x % kLanes, own = threadIdx.x % 32 / kLanes;
 #pragma unroll
     for (int first = 0; first < kRows; first += 32 / kLanes) {
       const int row = first + own;
-      const auto* from = reinterpret_cast<const char*>(__shfl_sync(cuda::kAllLanes, reinterpret_cast<uintptr_t>(rows), row));
+      const auto* from =
+          reinterpret_cast<const char*>(__shfl_sync(cuda::kAllLanes, reinterpret_cast<uintptr_t>(rows), row));
       const uint32_t place = to + offset(first % 8 + own, chunk) + first / 8 * 8 * kRowBytes;
       const int left = row < count ? bytes - 16 * int(chunk) : 0;
 #pragma unroll
-      for (int at = 0; at < kRowBytes; at += kLine) cuda::copy_async(place + at, from + 16 * chunk + at, at >= left, policy);
+      for (int at = 0; at < kRowBytes; at += kLine)
+        cuda::copy_async(place + at, from + 16 * chunk + at, at >= left, policy);
     }
   }
 
@@ -63,27 +66,35 @@ class StreamingBlock : public Persistent<kThreads, Items, kInvariant> {
   using Base::guessing, Base::lane, Base::p, Base::plan, Base::t;
   const Streaming& l;
 
-  __device__ StreamingBlock(const Params& p, const Streaming& l, typename Base::Shared& shared) : Base(p, l.grid, shared), l(l) {}
+  __device__ StreamingBlock(const Params& p, const Streaming& l, typename Base::Shared& shared)
+      : Base(p, l.grid, shared), l(l) {}
 
-  __device__ int first_key(const Segment& s, int step) const { return s.request.first_key + (step << t.keys_log2); }
+  __device__ int first_key(const Segment& s, int step) const {
+    return s.request.first_key + (step << t.keys_log2);
+  }
 
   // A loader's work. It takes `Copier::kKeys` keys, from `key_offset` on, of each step of the tile in `slot`.
   template <class Copier>
-  __device__ __forceinline__ bool load(Segment& s, Ring& ring, int slot, int key_offset, uint8_t* stages, int stage_stride) {
+  __device__ __forceinline__ bool load(Segment& s, Ring& ring, int slot, int key_offset, uint8_t* stages,
+                                       int stage_stride) {
     cuda::RingPosition at;
     const int stride = 1 << t.keys_log2;
     do {
       const Tile tile = Tile::of(p, t, s, slot);
       const Pages pages = Pages::of(p, s, tile);
       const Copier copier(p, tile);
-      const auto find = [&](const PageIds& ids, int key) { return pages.find(p, ids, key + lane % Copier::kKeys); };
+      const auto find = [&](const PageIds& ids, int key) {
+        return pages.find(p, ids, key + lane % Copier::kKeys);
+      };
       int key = first_key(s, s.first_step) + key_offset;
       const int end = first_key(s, s.end_step);
-      const int release_key = first_key(s, clamp<int64_t>(plan.run.end - s.position - l.release_steps, 0, s.end_step));
+      const int release_key =
+          first_key(s, clamp<int64_t>(plan.run.end - s.position - l.release_steps, 0, s.end_step));
       PageIds ids = pages.look_up(p, key);
       prefetch_queries(s, tile);
       if (guessing) {
-        const int steps = plan.run.end - plan.run.begin > 3 * l.prefetch_steps ? l.prefetch_steps : l.short_prefetch_steps;
+        const int steps =
+            plan.run.end - plan.run.begin > 3 * l.prefetch_steps ? l.prefetch_steps : l.short_prefetch_steps;
 #pragma unroll 1
         for (int ahead = key; ahead < lesser(end, key + steps * stride); ahead += stride) {
           copier.prefetch(find(ids, ahead), pages.length - ahead);

@@ -12,15 +12,18 @@ constexpr int kMostStaticSharedBytes = 20 << 10;
 struct Streaming {
   Grid grid;
   int stages, shared_bytes;
-  int lookup_steps;    // The steps whose pages lie within 32 entries of the table.
-  int prefetch_steps;  // Brought into L2 ahead of the dependency wait.
-  int short_prefetch_steps;  // The same for a short run, which is bound by latency that prefetches only add to.
-  int release_steps;   // The next kernel may start when this few are left to load.
+  int lookup_steps;          // The steps whose pages lie within 32 entries of the table.
+  int prefetch_steps;        // Brought into L2 ahead of the dependency wait.
+  int short_prefetch_steps;  // The same for a short run, which is bound by latency that prefetches only add
+                             // to.
+  int release_steps;         // The next kernel may start when this few are left to load.
   cuda::CachePolicy policy;
 
   // Once the grid is set. An `exclusive` block keeps every other off its multiprocessor.
-  // A loader takes `loader_keys` of each step, and a step is `step_bytes` in all. `total_bytes` hold a running total.
-  void choose(const Params& p, bool exclusive, int loader_keys, int step_bytes, int ring_bytes, int total_bytes, bool read_once, int device) {
+  // A loader takes `loader_keys` of each step, and a step is `step_bytes` in all. `total_bytes` hold a
+  // running total.
+  void choose(const Params& p, bool exclusive, int loader_keys, int step_bytes, int ring_bytes,
+              int total_bytes, bool read_once, int device) {
     const int step_keys = 1 << grid.tiling.keys_log2;
     lookup_steps = lesser<int64_t>((int64_t{31} * p.page_size.value + 1 - loader_keys) / step_keys + 1, 1024);
 
@@ -36,7 +39,8 @@ struct Streaming {
       grid.total_offset = fits ? shared_bytes : -1;
       if (fits) shared_bytes = with_total;
     }
-    if (exclusive && limits.hopper) shared_bytes = greater(shared_bytes, limits.shared_per_multiprocessor / 2);
+    if (exclusive && limits.hopper)
+      shared_bytes = greater(shared_bytes, limits.shared_per_multiprocessor / 2);
     prefetch_steps = lesser(ceil_div(kPrefetchBytes, step_bytes), lookup_steps);
     short_prefetch_steps = lesser(greater(kPrefetchBytes / 2 / step_bytes, 1), lookup_steps);
     release_steps = exclusive ? INT32_MAX : ceil_div(kLeadBytes, step_bytes);

@@ -12,7 +12,8 @@ struct Tactic {
   // A kernel that cannot take the call is not used.
   enum class Shape : uint8_t { chosen, small, medium, large, wgmma } shape;
   enum class Width : uint8_t { chosen, full, half, quarter } width;
-  // A streaming kernel takes more shared memory where it would choose less, and less where it would choose more.
+  // A streaming kernel takes more shared memory where it would choose less, and less where it would choose
+  // more.
   bool flips_memory;
 
   static Tactic of(int number) { return {Shape(number / 8), Width(number % 4), number / 4 % 2 == 1}; }

@@ -43,9 +43,10 @@ struct alignas(16) Tally {
     Tally all;
     all.base = greater(base, other.base);
     const int drop = fminf(all.base - base, 64), other_drop = fminf(all.base - other.base, 64);
-    all.sum_level = add<kColumns>(sum, lowered(sum_level, drop), other.sum, lowered(other.sum_level, other_drop), all.sum);
-    all.weight_level =
-        add<1>(&weight, lowered(weight_level, drop), &other.weight, lowered(other.weight_level, other_drop), &all.weight);
+    all.sum_level = add<kColumns>(sum, lowered(sum_level, drop), other.sum,
+                                  lowered(other.sum_level, other_drop), all.sum);
+    all.weight_level = add<1>(&weight, lowered(weight_level, drop), &other.weight,
+                              lowered(other.weight_level, other_drop), &all.weight);
     return all;
   }
 
@@ -75,7 +76,8 @@ struct alignas(16) Tally {
     const float scale = exp2f(fmaf(level, -kLevelBits, rest));
     for (int i = 0; i < kCount; ++i) {
       const float high = fmaf(x[i], scale, kRounder), fraction = fmaf(x[i], scale, kRounder - high);
-      digits[i] = {bits(high) - bits(kRounder), bits(fmaf(fraction, 1 << kLevelBits, kRounder)) - bits(kRounder)};
+      digits[i] = {bits(high) - bits(kRounder),
+                   bits(fmaf(fraction, 1 << kLevelBits, kRounder)) - bits(kRounder)};
     }
     return largest < bits(INFINITY) ? int(level) : kNotFinite;
   }
@@ -86,7 +88,8 @@ struct alignas(16) Tally {
     const uint32_t a_top = a_level == level, a_next = a_level == level - 1;
     const uint32_t b_top = b_level == level, b_next = b_level == level - 1;
     for (int i = 0; i < kCount; ++i) {
-      all[i] = {a[i].high * a_top + b[i].high * b_top, a[i].low * a_top + a[i].high * a_next + b[i].low * b_top + b[i].high * b_next};
+      all[i] = {a[i].high * a_top + b[i].high * b_top,
+                a[i].low * a_top + a[i].high * a_next + b[i].low * b_top + b[i].high * b_next};
     }
     return level;
   }

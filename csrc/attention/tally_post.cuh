@@ -22,7 +22,8 @@ struct TallyPost {
       Words all;
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {
-        all.vectors[i] = {change(vectors[i].x), change(vectors[i].y), change(vectors[i].z), change(vectors[i].w)};
+        all.vectors[i] = {change(vectors[i].x), change(vectors[i].y), change(vectors[i].z),
+                          change(vectors[i].w)};
       }
       return all;
     }
@@ -41,9 +42,12 @@ struct TallyPost {
     int stride;
 
     static __device__ Box of(const Counters& counters, uint32_t* box, unsigned item) {
-      return {reinterpret_cast<uint4*>(box) + item, int(unsigned(counters.items) / items_per_tally(kColumns))};
+      return {reinterpret_cast<uint4*>(box) + item,
+              int(unsigned(counters.items) / items_per_tally(kColumns))};
     }
-    static __device__ Box of(const Counters& counters, int index, unsigned item) { return of(counters, counters.mailbox(index), item); }
+    static __device__ Box of(const Counters& counters, int index, unsigned item) {
+      return of(counters, counters.mailbox(index), item);
+    }
 
     __device__ __forceinline__ Letter read() const {
       Letter letter;
@@ -81,7 +85,8 @@ struct TallyPost {
   template <int kCount>
   static __device__ __forceinline__ void add(Sum& all, const Letter (&letters)[kCount]) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) all = all + std::bit_cast<Sum>(letters[i].changed([](uint32_t word) { return word ^ kUnusedWord; }));
+    for (int i = 0; i < kCount; ++i)
+      all = all + std::bit_cast<Sum>(letters[i].changed([](uint32_t word) { return word ^ kUnusedWord; }));
   }
 
   static __device__ void spoil(Sum& all) { all.spoil(); }

@@ -26,7 +26,8 @@ struct TileSoftmax {
   }
 
   template <int kCount>
-  static __device__ __forceinline__ void mask(float (&s)[kCount], const KeyRange (&visible)[2], int first_key) {
+  static __device__ __forceinline__ void mask(float (&s)[kCount], const KeyRange (&visible)[2],
+                                              int first_key) {
     const int key = first_key + threadIdx.x % 4 * 2;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -42,7 +43,8 @@ struct TileSoftmax {
 #pragma unroll
     for (int i = 4; i < kCount; ++i) chains[i % 4] = fmaxf(chains[i % 4], s[i]);
     const float highest[2] = {fmaxf(chains[0], chains[1]) * factor, fmaxf(chains[2], chains[3]) * factor};
-    const bool jumps = __any_sync(cuda::kAllLanes, highest[0] > reference[0] + kSlack || highest[1] > reference[1] + kSlack);
+    const bool jumps =
+        __any_sync(cuda::kAllLanes, highest[0] > reference[0] + kSlack || highest[1] > reference[1] + kSlack);
     if (jumps) {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
@@ -52,20 +54,20 @@ struct TileSoftmax {
       }
     }
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) weight[i / 2 % 2] += s[i] = cuda::exp2_fast(fmaf(s[i], factor, -reference[i / 2 % 2]));
+    for (int i = 0; i < kCount; ++i)
+      weight[i / 2 % 2] += s[i] = cuda::exp2_fast(fmaf(s[i], factor, -reference[i / 2 % 2]));
     return jumps;
   }
 
   // Weighs without looking for the maximum, which is right unless a weight comes out too large. Then it
   // returns false, and has changed nothing but what it gave to `take(slice, operand)`.
-  template <DType kType, int kVariant, int kCount, class Take>
+  template <DType kType, bool kPaced, int kCount, class Take>
   __device__ __forceinline__ bool try_to_weigh(const float (&s)[kCount], float factor, Take take) {
-    // An exponential is used two beats after it starts. Left to itself the assembler waits for each at once.
-    constexpr int kBeat = kVariant & 8 ? 8 : 4, kLag = 8;
+    // An exponential is used two beats after it starts. Unless `kPaced`, the assembler may wait sooner.
+    constexpr int kBeat = 4, kLag = 8;
     constexpr float kLargest = 0x1p14f;  // Safely within fp16.
-    float w[kCount], sums[4] = {-0.f, -0.f, -0.f, -0.f};
-    uint32_t pairs[4], largest = 0;
-    const uint32_t quarters = cuda::pack(kType, 0.25f, 0.25f);
+    float w[kCount], sums[2] = {-0.f, -0.f};
+    uint32_t pairs[4];
 #pragma unroll
     for (int at = -kBeat; at < kCount + kLag; at += kBeat) {
 #pragma unroll
@@ -73,18 +75,16 @@ struct TileSoftmax {
         if (j >= 0 && j < kCount) w[j] = cuda::exp2_fast(w[j]);
         if (const int i = j + kBeat; i < kCount) w[i] = fmaf(s[i], factor, -reference[i / 2 % 2]);
         if (const int i = j - kLag; i >= 0) {
-          if (!(kVariant & 5)) sums[i & 2] += w[i];
+          sums[i / 2 % 2] += w[i];
           if (i % 2) pairs[i / 2 % 4] = cuda::pack(kType, w[i - 1], w[i]);
-          if (kVariant & 4 && i % 4 == 3) largest = __vimax3_u16x2(largest, pairs[i / 2 % 4 - 1], pairs[i / 2 % 4]);
           if (i % 8 == 7) take(i / 8, uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
-          if (kVariant & 1 && i % 8 == 7) cuda::mma<kType>(sums, uint4{pairs[0], pairs[1], pairs[2], pairs[3]}, {quarters, quarters});
         }
       }
-      if (!(kVariant & 16) && at >= 0 && at < kCount - kBeat) cuda::keep_order();
+      if (kPaced && at >= 0 && at < kCount - kBeat) cuda::keep_order();
     }
-    const bool too_large = kVariant & 4 ? max(largest >> 16, largest & 0xffff) > cuda::pack(kType, kLargest, 0) : sums[0] + sums[2] > kLargest;
+    const bool too_large = sums[0] + sums[1] > kLargest;
     if (__builtin_expect(__any_sync(cuda::kAllLanes, too_large), 0)) return false;
-    weight[0] += sums[0], weight[1] += sums[2];
+    weight[0] += sums[0], weight[1] += sums[1];
     return true;
   }
 
@@ -110,7 +110,8 @@ struct TileItems {
   static __device__ int column(int item, int pair) { return item / 4 * 32 + 8 * pair + item % 4 * 2; }
 
   template <int kCount>
-  static __device__ __forceinline__ Partial<8> take(const float (&sums)[kCount], int h, int j, float reference, float weight) {
+  static __device__ __forceinline__ Partial<8> take(const float (&sums)[kCount], int h, int j,
+                                                    float reference, float weight) {
     Partial<8> item{reference, weight};
 #pragma unroll
     for (int i = 0; i < 8; ++i) item.sum[i] = sums[16 * j + i / 2 * 4 + 2 * h + i % 2];

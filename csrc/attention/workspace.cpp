@@ -8,14 +8,15 @@ constexpr WorkspaceSize kCpuSize = {4096, 128};
 constexpr int kAlignment = 16;
 
 void check_buffer(const Call& call, const Arg& buffer, int64_t needed) {
-  if (!buffer.contiguous()) call.fail(buffer.name, " has strides ", buffer.strides, ", but must be contiguous");
+  if (!buffer.contiguous())
+    call.fail(buffer.name, " has strides ", buffer.strides, ", but must be contiguous");
   if (const int64_t bytes = buffer.numel() * size_of(buffer.dtype); bytes < needed) {
     call.fail(buffer.name, " has ", bytes, " bytes, but must have at least ", needed,
               " on this device; torch_fi_ops.Workspace has the right size");
   }
   if (const auto past = reinterpret_cast<uintptr_t>(buffer.data) % kAlignment) {
-    call.fail(buffer.name, " starts ", past, " bytes past a multiple of ", kAlignment, ", but must be aligned to ",
-              kAlignment);
+    call.fail(buffer.name, " starts ", past, " bytes past a multiple of ", kAlignment,
+              ", but must be aligned to ", kAlignment);
   }
 }
 

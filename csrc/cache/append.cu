@@ -28,7 +28,8 @@ __global__ void __launch_bounds__(kThreads)
   cuda::wait_for_inputs();
   cuda::release_next_kernel();
   if (token >= p.tokens) return;
-  auto raw = cuda::RawChunk::load(p.dtype, write.x.at(token, head) + int64_t{column} * size_of(p.dtype), count, p.aligned);
+  auto raw = cuda::RawChunk::load(p.dtype, write.x.at(token, head) + int64_t{column} * size_of(p.dtype),
+                                  count, p.aligned);
   const float scale = write.scale[head];
   char* row = slot_row(p, write, p.slots[token], head);
   if (!row) return;
@@ -46,7 +47,8 @@ void append_cuda(const Params& p, Gpu gpu) {
   const int k = ceil_div(p.writes[0].width, cuda::kChunk), v = ceil_div(p.writes[1].width, cuda::kChunk);
   const int in_first = k * p.writes[0].heads;
   const Chunks chunks{{Divisor(k), Divisor(v)}, in_first, in_first + v * p.writes[1].heads};
-  cuda::launch<append_kernel>({ceil_div<int64_t>(p.tokens * chunks.per_token, kThreads), kThreads}, gpu, p, chunks);
+  cuda::launch<append_kernel>({ceil_div<int64_t>(p.tokens * chunks.per_token, kThreads), kThreads}, gpu, p,
+                              chunks);
 }
 
 }  // namespace fi::cache

@@ -50,11 +50,13 @@ __global__ void __launch_bounds__(kThreads)
   const char* from = (is_q ? p.q : write.x).at(token, head);
   const bool rotates = exists && !is_v && lane < layout.rotating_lanes;
 
-  Columns at = Columns::consecutive(is_v ? 2 * kChunk * lane : p.rotary_dim + 2 * kChunk * (lane - layout.rotating_lanes),
-                                    exists ? width : INT32_MIN / 2);
+  Columns at = Columns::consecutive(
+      is_v ? 2 * kChunk * lane : p.rotary_dim + 2 * kChunk * (lane - layout.rotating_lanes),
+      exists ? width : INT32_MIN / 2);
   if (rotates) {
     const int pair = kChunk * lane;
-    at = p.interleaved ? Columns::consecutive(2 * pair, p.rotary_dim) : Columns{{pair, half + pair}, {half - pair, half - pair}};
+    at = p.interleaved ? Columns::consecutive(2 * pair, p.rotary_dim)
+                       : Columns{{pair, half + pair}, {half - pair, half - pair}};
   }
   const Floats& weight = is_q ? p.q_norm : p.k_norm;
   const bool normalizes = !is_v && weight.data;
@@ -62,20 +64,23 @@ __global__ void __launch_bounds__(kThreads)
 
   cuda::wait_for_inputs();
   cuda::release_next_kernel();
-  const int64_t position = exists && !is_v ? p.positions[token] : 0, slot = exists && !is_q ? p.kv.slots[token] : -1;
+  const int64_t position = exists && !is_v ? p.positions[token] : 0,
+                slot = exists && !is_q ? p.kv.slots[token] : -1;
   const float scale = exists && !is_q ? write.scale[head] : 1;
   RawChunk raw[2], raw_weights[2], raw_angles[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     raw[i] = RawChunk::load(kType, from + at.first[i] * kBytes, at.count[i], kAligned);
-    raw_weights[i] = RawChunk::load(weight.dtype == kType ? kType : DType::f32, weight.data + at.first[i] * weight.stride,
-                                    normalizes ? at.count[i] : 0, kAligned);
+    raw_weights[i] =
+        RawChunk::load(weight.dtype == kType ? kType : DType::f32, weight.data + at.first[i] * weight.stride,
+                       normalizes ? at.count[i] : 0, kAligned);
   }
   const bool known = uint64_t(position) < uint64_t(p.max_positions);
   const DType angle_type = p.cos_sin_dtype == kType ? kType : DType::f32;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const char* angles = p.cos_sin + position * p.cos_sin_stride + (i * half + kChunk * lane) * size_of(angle_type);
+    const char* angles =
+        p.cos_sin + position * p.cos_sin_stride + (i * half + kChunk * lane) * size_of(angle_type);
     raw_angles[i] = RawChunk::load(angle_type, angles, rotates && known ? half - kChunk * lane : 0, kAligned);
   }
 
@@ -126,7 +131,8 @@ void launch(const RopeParams& p, Gpu gpu) {
   const int lanes = greater(rotating + ceil_div(p.kv.writes[0].width - p.rotary_dim, 2 * kChunk),
                             ceil_div(p.kv.writes[1].width, 2 * kChunk));
   const Layout layout{ceil_log2(lanes), rotating, p.q_heads + 2 * p.kv.writes[0].heads};
-  const cuda::Grid grid{ceil_div<int64_t>(p.q_tokens * layout.heads << layout.lanes_log2, kThreads), kThreads};
+  const cuda::Grid grid{ceil_div<int64_t>(p.q_tokens * layout.heads << layout.lanes_log2, kThreads),
+                        kThreads};
   if (p.kv.aligned) return cuda::launch<rope_kernel<kType, true>>(grid, gpu, p, layout);
   cuda::launch<rope_kernel<kType, false>>(grid, gpu, p, layout);
 }

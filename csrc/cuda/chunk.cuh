@@ -24,11 +24,13 @@ struct RawChunk {
     RawChunk raw{};
     if (aligned) {
       const auto* vectors = reinterpret_cast<const uint4*>(from);
-      const uint4 a = count > 0 ? vectors[0] : uint4{}, b = count > 0 && type == DType::f32 ? vectors[1] : uint4{};
+      const uint4 a = count > 0 ? vectors[0] : uint4{},
+                  b = count > 0 && type == DType::f32 ? vectors[1] : uint4{};
       raw = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
     } else if (type == DType::f32) {
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) raw.words[i] = i < count ? reinterpret_cast<const uint32_t*>(from)[i] : 0;
+      for (int i = 0; i < kChunk; ++i)
+        raw.words[i] = i < count ? reinterpret_cast<const uint32_t*>(from)[i] : 0;
     } else {
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
@@ -59,8 +61,9 @@ struct RawChunk {
     Chunk x;
 #pragma unroll
     for (int i = 0; i < kChunk; i += 2) {
-      const float2 pair = type == DType::f32 ? float2{__uint_as_float(words[i]), __uint_as_float(words[i + 1])}
-                                             : unpack(type, words[i / 2]);
+      const float2 pair = type == DType::f32
+                              ? float2{__uint_as_float(words[i]), __uint_as_float(words[i + 1])}
+                              : unpack(type, words[i / 2]);
       x[i] = pair.x, x[i + 1] = pair.y;
     }
     return x;

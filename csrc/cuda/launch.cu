@@ -10,8 +10,6 @@
 #include "cuda/tma.h"
 
 namespace fi::cuda {
-// TUNE
-int fi_knobs[32] = {-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1,-1};
 namespace {
 
 constexpr int kMaxDevices = 64;
@@ -21,7 +19,9 @@ void check(cudaError_t status) {
   cudaGetLastError();
   std::string message = std::string("torch_fi_ops: ") + cudaGetErrorString(status);
   if (status == cudaErrorNoKernelImageForDevice) {
-    message += " (the kernels need compute capability 8.0 or newer, and a build whose TORCH_CUDA_ARCH_LIST has this GPU)";
+    message +=
+        " (the kernels need compute capability 8.0 or newer, and a build whose TORCH_CUDA_ARCH_LIST has this "
+        "GPU)";
   }
   throw std::runtime_error(message);
 }
@@ -62,11 +62,11 @@ const Limits& limits(int device) {
   if (device >= kMaxDevices) throw std::invalid_argument("torch_fi_ops: only the first 64 GPUs can be used");
   std::call_once(looked_up[device], [&] {
     const bool hopper = kWithHopper && attribute(cudaDevAttrComputeCapabilityMajor, device) == 9;
-    known[device] = {attribute(cudaDevAttrMultiProcessorCount, device),
-                     attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device),
-                     hopper ? attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) : kPortableSharedBytes,
-                     attribute(cudaDevAttrL2CacheSize, device),
-                     hopper};
+    known[device] = {
+        attribute(cudaDevAttrMultiProcessorCount, device),
+        attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device),
+        hopper ? attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) : kPortableSharedBytes,
+        attribute(cudaDevAttrL2CacheSize, device), hopper};
   });
   return known[device];
 }
@@ -88,10 +88,12 @@ CUtensorMap tensor_map(const void* data, std::initializer_list<Axis> axes, Gpu g
   const DeviceGuard guard(gpu.index);
   check(cudaSetDevice(gpu.index));  // A new thread has no context yet, and the driver wants one.
   CUtensorMap map;
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void*>(data), sizes, strides + 1, box, steps,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) throw std::runtime_error("torch_fi_ops: no tensor map, error " + std::to_string(status));
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void*>(data), sizes, strides + 1, box,
+             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS)
+    throw std::runtime_error("torch_fi_ops: no tensor map, error " + std::to_string(status));
   return map;
 }
 

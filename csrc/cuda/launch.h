@@ -21,7 +21,8 @@ struct Limits {
   int multiprocessors;
   int shared_per_multiprocessor, shared_per_block;  // Bytes.
   int l2_bytes;
-  // Whether it runs the sm_90a code, with TMA, wgmma, clusters and dependent launch. Otherwise the portable code.
+  // Whether it runs the sm_90a code, with TMA, wgmma, clusters and dependent launch. Otherwise the portable
+  // code.
   bool hopper;
 };
 
@@ -50,9 +51,5 @@ void launch(const Grid& grid, Gpu gpu, const Arguments&... arguments) {
   void* pointers[] = {const_cast<Arguments*>(&arguments)...};
   launch_kernel(reinterpret_cast<const void*>(Kernel), prepared, grid, gpu, pointers);
 }
-
-// TUNE
-extern "C" __attribute__((visibility("default"))) int fi_knobs[32];
-inline int knob(int i, int fallback) { return fi_knobs[i] < 0 ? fallback : fi_knobs[i]; }
 
 }  // namespace fi::cuda

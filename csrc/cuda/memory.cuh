@@ -7,15 +7,17 @@ namespace fi::cuda {
 
 // Copies 16 bytes to shared memory, or writes zeros there without reading.
 __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool zeros) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(to), "l"(from),
-               "r"(uint32_t{zeros})
-               : "memory");
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(to),
+      "l"(from), "r"(uint32_t{zeros})
+      : "memory");
 }
 
 __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool zeros, CachePolicy policy) {
 #if __CUDA_ARCH__ == 900
   asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }" ::"r"(to),
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; "
+      "}" ::"r"(to),
       "l"(from), "r"(uint32_t{zeros}), "l"(uint64_t(policy))
       : "memory");
 #else

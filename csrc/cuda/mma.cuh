@@ -24,8 +24,8 @@ __device__ __forceinline__ uint4 load_matrices(uint32_t address) {
 }
 
 __device__ __forceinline__ void store_matrices(uint32_t address, uint4 m) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(m.x), "r"(m.y),
-               "r"(m.z), "r"(m.w)
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(m.x),
+               "r"(m.y), "r"(m.z), "r"(m.w)
                : "memory");
 }
 
@@ -37,10 +37,10 @@ __device__ __forceinline__ uint32_t transpose_matrix(uint32_t m) {
 // c (16 x 8) += a (16 x 16) b (16 x 8)
 template <DType kType>
 __device__ __forceinline__ void mma(float (&c)[4], uint4 a, uint2 b) {
-#define FI_MMA(type)                                                                                    \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                            \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                            \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                  \
+#define FI_MMA(type)                                                         \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
   if constexpr (kType == DType::f16) {
     FI_MMA("f16");

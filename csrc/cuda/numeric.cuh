@@ -17,7 +17,9 @@ __device__ __forceinline__ float exp2_fast(float x) {
 }
 
 // Within 2e-7 of tanh. The hardware's own is off by 5e-4, which a soft cap of 50 would multiply.
-__device__ __forceinline__ float tanh_fast(float x) { return 1.f - __fdividef(2.f, exp2_fast(2 * kLog2E * x) + 1.f); }
+__device__ __forceinline__ float tanh_fast(float x) {
+  return 1.f - __fdividef(2.f, exp2_fast(2 * kLog2E * x) + 1.f);
+}
 
 __device__ __forceinline__ uint32_t pack(DType type, float low, float high) {
   uint32_t word;
@@ -45,9 +47,11 @@ __device__ __forceinline__ uint32_t widen_e4m3(uint32_t word) {
 #if __CUDA_ARCH__ >= 890
   const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(word, __NV_E4M3);
 #else
-  // The library's fallback loops over a subnormal's bits. Moved into an fp16, e4m3's fields are 2^8 too small.
+  // The library's fallback loops over a subnormal's bits. Moved into an fp16, e4m3's fields are 2^8 too
+  // small.
   const uint32_t spread = __byte_perm(word, 0, 0x1404), magnitudes = (spread & 0x7f007f00) >> 1;
-  const uint32_t nans = (magnitudes + 0x00800080) & 0x40004000, small = (spread & 0x80008000) | magnitudes | nans;
+  const uint32_t nans = (magnitudes + 0x00800080) & 0x40004000,
+                 small = (spread & 0x80008000) | magnitudes | nans;
   const __half2 pair = __hmul2(reinterpret_cast<const __half2&>(small), __float2half2_rn(256));
 #endif
   return reinterpret_cast<const uint32_t&>(pair);

@@ -52,10 +52,11 @@ __device__ __forceinline__ void arrive_at(int barrier) {
 template <int kThreads>
 __device__ __forceinline__ bool all_threads(int barrier, bool condition) {
   uint32_t all = condition;
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.and.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
-               : "+r"(all)
-               : "r"(barrier), "n"(kThreads)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.and.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+      : "+r"(all)
+      : "r"(barrier), "n"(kThreads)
+      : "memory");
   return all;
 }
 

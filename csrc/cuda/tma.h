@@ -10,7 +10,8 @@
 namespace fi::cuda {
 
 struct Axis {
-  int64_t size, stride;  // The stride is in bytes: a multiple of 16 below 2^40, and ignored for the first axis.
+  int64_t size,
+      stride;  // The stride is in bytes: a multiple of 16 below 2^40, and ignored for the first axis.
   int box;
 };
 

@@ -13,7 +13,8 @@ struct Operand {
   // `row_stride` lies between atoms 8 rows apart. `column_stride`, between atoms 64 columns apart, counts
   // only for a transposed operand. The shuffle lets the compiler keep the result in uniform registers.
   static __device__ Operand at(uint32_t address, int row_stride, int column_stride = 16) {
-    return {__shfl_sync(0xffffffff, address >> 4, 0) + (uint32_t(column_stride >> 4) << 16), uint32_t(row_stride >> 4) | 1u << 30};
+    return {__shfl_sync(0xffffffff, address >> 4, 0) + (uint32_t(column_stride >> 4) << 16),
+            uint32_t(row_stride >> 4) | 1u << 30};
   }
   __device__ Operand operator+(int bytes) const { return {low + (bytes >> 4), high}; }
   __device__ uint64_t bits() const {
@@ -24,7 +25,9 @@ struct Operand {
 };
 
 // Where a chunk of 16 bytes lies within its atom.
-__device__ __forceinline__ int swizzled(unsigned row, unsigned chunk) { return row % 8 * 128 + (chunk ^ row % 8) * 16; }
+__device__ __forceinline__ int swizzled(unsigned row, unsigned chunk) {
+  return row % 8 * 128 + (chunk ^ row % 8) * 16;
+}
 
 // Keeps the compiler from moving any use of `x` across an asynchronous product.
 template <int kCount>
@@ -34,7 +37,9 @@ __device__ __forceinline__ void pin(float (&x)[kCount]) {
 }
 
 __device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ __forceinline__ void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void commit_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 // Waits until at most `kPending` committed groups are unfinished.
 template <int kPending>
@@ -43,7 +48,9 @@ __device__ __forceinline__ void await_products() {
 }
 
 // Orders this thread's writes to shared memory before later reads by the tensor cores.
-__device__ __forceinline__ void publish_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ __forceinline__ void publish_to_tensor_cores() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // Moves registers between a block's warpgroups. Each starts with `kInitial` per thread.
 template <int kInitial, int kWanted>
@@ -59,11 +66,9 @@ __device__ __forceinline__ void set_registers() {
 #define FI_NAMES_32 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define FI_NAMES_36 FI_NAMES_32 ", %32, %33, %34, %35"
-#define FI_NAMES_40 FI_NAMES_36 ", %36, %37, %38, %39"
-#define FI_NAMES_64 FI_NAMES_40 ", " \
-  "%40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, " \
-  "%56, %57, %58, %59, %60, %61, %62, %63"
+#define FI_NAMES_64 FI_NAMES_32 ", " \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define FI_NAMES_128 FI_NAMES_64 ", " \
   "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
   "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
@@ -72,8 +77,6 @@ __device__ __forceinline__ void set_registers() {
 #define FI_SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define FI_SUMS_8(i) FI_SUMS_4(i), FI_SUMS_4(i + 4)
 #define FI_SUMS_32(i) FI_SUMS_8(i), FI_SUMS_8(i + 8), FI_SUMS_8(i + 16), FI_SUMS_8(i + 24)
-#define FI_SUMS_36(i) FI_SUMS_32(i), FI_SUMS_4(i + 32)
-#define FI_SUMS_40(i) FI_SUMS_32(i), FI_SUMS_8(i + 32)
 #define FI_SUMS_64(i) FI_SUMS_32(i), FI_SUMS_32(i + 32)
 #define FI_SUMS_128(i) FI_SUMS_64(i), FI_SUMS_64(i + 64)
 // The last seven arguments number the operands that follow the sums.
@@ -103,10 +106,8 @@ __device__ __forceinline__ void set_registers() {
 // The rows of `b` are the columns of d, unless it is transposed.
 template <DType kType, bool kTransposed, int kCount, class A>
 __device__ __forceinline__ void wgmma(float (&d)[kCount], const A& a, const Operand& b, bool accumulates) {
-  static_assert(kCount == 32 || kCount == 36 || kCount == 40 || kCount == 64 || kCount == 128);
+  static_assert(kCount == 32 || kCount == 64 || kCount == 128);
   FI_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
-  FI_WGMMA(72, 36, 36, 37, 38, 39, 40, 41, 42)
-  FI_WGMMA(80, 40, 40, 41, 42, 43, 44, 45, 46)
   FI_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70)
   FI_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)
 }

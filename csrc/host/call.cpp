@@ -74,7 +74,9 @@ std::ostream& operator<<(std::ostream& out, Shape shape) {
   return out << ']';
 }
 
-std::ostream& operator<<(std::ostream& out, DType dtype) { return out << find_type(&KnownType::dtype, dtype).name; }
+std::ostream& operator<<(std::ostream& out, DType dtype) {
+  return out << find_type(&KnownType::dtype, dtype).name;
+}
 
 DType dtype_of(ScalarType type) { return find_type(&KnownType::scalar_type, type).dtype; }
 
@@ -121,8 +123,8 @@ Call::Call(const char* op, const char* name, const Tensor& first)
 Arg Call::input(const char* name, const Tensor& tensor) const {
   const int32_t type = device_type(tensor), index = tensor.get_device_index();
   if (type != device_type_ || (on_gpu_ && index != device_index_)) {
-    fail(name, " is on ", device_name(type, index), ", but must be on ", device_name(device_type_, device_index_),
-         " like ", first_);
+    fail(name, " is on ", device_name(type, index), ", but must be on ",
+         device_name(device_type_, device_index_), " like ", first_);
   }
   Arg arg{name, static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()))};
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &arg.torch_dtype));

@@ -14,8 +14,8 @@
 #include "core/views.h"
 
 // An op has one function for both devices, which picks the kernel after the checks.
-#define FI_REGISTER(function)                             \
-  STABLE_TORCH_LIBRARY_IMPL(fi, CPU, m) { function(m); }  \
+#define FI_REGISTER(function)                            \
+  STABLE_TORCH_LIBRARY_IMPL(fi, CPU, m) { function(m); } \
   STABLE_TORCH_LIBRARY_IMPL(fi, CUDA, m) { function(m); }
 
 namespace fi {
@@ -66,7 +66,9 @@ class Call {
   Call(const char* op, const char* name, const Tensor& first);
 
   Arg input(const char* name, const Tensor& tensor) const;
-  Arg input(const char* name, const MaybeTensor& tensor) const { return tensor ? input(name, *tensor) : Arg{}; }
+  Arg input(const char* name, const MaybeTensor& tensor) const {
+    return tensor ? input(name, *tensor) : Arg{};
+  }
   Arg output(const char* name, const Tensor& tensor) const;
   Arg output(const char* name, const MaybeTensor& tensor) const {
     return tensor ? output(name, *tensor) : Arg{};

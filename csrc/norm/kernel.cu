@@ -40,7 +40,8 @@ void launch(const Params& p, const Layout& layout, Gpu gpu) {
 
 template <DType kType, DType kWeightType, bool kAdds, bool kQuantizes>
 void launch_tuned(const Params& p, const Layout& layout, Gpu gpu) {
-  if (layout.chunks <= kFewChunks) return launch<Tuned<kType, kWeightType, kAdds, kQuantizes, kFewChunks>>(p, layout, gpu);
+  if (layout.chunks <= kFewChunks)
+    return launch<Tuned<kType, kWeightType, kAdds, kQuantizes, kFewChunks>>(p, layout, gpu);
   launch<Tuned<kType, kWeightType, kAdds, kQuantizes, kManyChunks>>(p, layout, gpu);
 }
 
@@ -59,7 +60,8 @@ void launch_typed(const Params& p, const Layout& layout, Gpu gpu) {
 
 void normalize_cuda(const Params& p, Gpu gpu) {
   const Layout layout = choose_layout(p.hidden, p.warps, cuda::limits(gpu.index).hopper);
-  if (!p.aligned || layout.cluster > 1 || layout.chunks > kManyChunks || !groups_fit_lanes(p.group_size, layout)) {
+  if (!p.aligned || layout.cluster > 1 || layout.chunks > kManyChunks ||
+      !groups_fit_lanes(p.group_size, layout)) {
     return launch<General>(p, layout, gpu);
   }
   if (p.dtype == DType::f16) return launch_typed<DType::f16>(p, layout, gpu);

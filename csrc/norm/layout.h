@@ -11,8 +11,8 @@ constexpr int kFewChunks = 2, kManyChunks = 4, kMostChunks = 8;
 
 // Thread t of a row's n takes chunks t, t + n, t + 2n and so on.
 struct Layout {
-  int threads;  // Per row and block: a power of two up to a warp, or whole warps.
-  int cluster;  // Blocks per row.
+  int threads;     // Per row and block: a power of two up to a warp, or whole warps.
+  int cluster;     // Blocks per row.
   int64_t chunks;  // Per thread. Past kMostChunks, the row is read twice.
 
   FI_HD int width() const { return threads * cluster; }
@@ -34,7 +34,8 @@ inline Layout choose_layout(int64_t hidden, int warps, bool has_clusters = true)
   } else {
     layout.threads = lesser<int64_t>(32 * ceil_div<int64_t>(wanted, 32), kMaxThreads);
   }
-  while (layout.threads > 32 && layout.cluster < most_blocks && int64_t{layout.width()} * kMostChunks < chunks) {
+  while (layout.threads > 32 && layout.cluster < most_blocks &&
+         int64_t{layout.width()} * kMostChunks < chunks) {
     layout.cluster *= 2;
   }
   layout.chunks = ceil_div<int64_t>(chunks, layout.width());
@@ -43,7 +44,8 @@ inline Layout choose_layout(int64_t hidden, int warps, bool has_clusters = true)
 
 // Whether each group of an FP8 row lies in a power of two of neighbouring lanes.
 FI_HD bool groups_fit_lanes(int64_t group_size, const Layout& layout) {
-  return group_size % 8 == 0 && (group_size & (group_size - 1)) == 0 && group_size / 8 <= lesser(layout.threads, 32);
+  return group_size % 8 == 0 && (group_size & (group_size - 1)) == 0 &&
+         group_size / 8 <= lesser(layout.threads, 32);
 }
 
 }  // namespace fi::norm

@@ -112,7 +112,9 @@ class Row {
   __device__ Column column(Column chunk) const {
     return (chunk * (F::kGeneral ? layout.width() : layout.threads) + thread) * cuda::kChunk;
   }
-  __device__ int left(Column at) const { return F::kGeneral ? clamp<Column>(hidden - at, 0, cuda::kChunk) : hidden - at; }
+  __device__ int left(Column at) const {
+    return F::kGeneral ? clamp<Column>(hidden - at, 0, cuda::kChunk) : hidden - at;
+  }
 
   __device__ __forceinline__ Inputs load(Column at) const {
     const auto from = [&](const char* row, DType type) {
@@ -123,7 +125,8 @@ class Row {
   }
 
   // x * weight. The intrinsics keep the compiler from fusing differently in different forms.
-  __device__ __forceinline__ Chunk weigh(const Inputs& in, Column at, bool writes_residual, Totals& totals) const {
+  __device__ __forceinline__ Chunk weigh(const Inputs& in, Column at, bool writes_residual,
+                                         Totals& totals) const {
     const DType type = F::dtype(p);
     Chunk values = in.x.widen(type);
     if (F::adds(p)) {
@@ -131,7 +134,8 @@ class Row {
 #pragma unroll
       for (int i = 0; i < cuda::kChunk; ++i) values[i] = __fadd_rn(values[i], added[i]);
       if (writes_residual) {
-        RawChunk::narrow(type, values).store(size_of(type), new_residual + at * size_of(type), left(at), F::aligned(p));
+        RawChunk::narrow(type, values)
+            .store(size_of(type), new_residual + at * size_of(type), left(at), F::aligned(p));
       }
     }
     const Chunk weight = in.weight.widen(F::weight_dtype(p));
@@ -154,7 +158,9 @@ class Row {
   }
 
   __device__ bool scales_rows() const { return F::quantizes(p) && !p.static_scale && p.group_size == 0; }
-  __device__ float scale_for(float largest) const { return fmaxf(largest / fp8_max(p.out_dtype), kLeastScale); }
+  __device__ float scale_for(float largest) const {
+    return fmaxf(largest / fp8_max(p.out_dtype), kLeastScale);
+  }
 
   // Sums over the lanes, the warps and the blocks of the row. Returns what takes x * weight to the output.
   __device__ __forceinline__ float finish_totals(Totals totals, float given_scale) const {
@@ -162,7 +168,8 @@ class Row {
     for (int bit = 1; bit < 32; bit *= 2) {
       if (bit >= layout.threads) break;
       totals.squares += __shfl_xor_sync(cuda::kAllLanes, totals.squares, bit);
-      if (scales_rows()) totals.largest = fmaxf(totals.largest, __shfl_xor_sync(cuda::kAllLanes, totals.largest, bit));
+      if (scales_rows())
+        totals.largest = fmaxf(totals.largest, __shfl_xor_sync(cuda::kAllLanes, totals.largest, bit));
     }
     if (layout.threads > 32) totals = across_warps(totals);
     const float factor = rsqrtf(__fmaf_rn(totals.squares, p.inverse_hidden, p.eps));
@@ -229,7 +236,8 @@ class Row {
     const float factor = finish_totals(totals, given_scale);
     if (!groups_fit_lanes(p.group_size, layout)) return store_odd_groups(factor);
 #pragma unroll 1
-    for (Column i = 0; i < layout.chunks; ++i) store(weigh(load(column(i)), column(i), true, totals), column(i), factor);
+    for (Column i = 0; i < layout.chunks; ++i)
+      store(weigh(load(column(i)), column(i), true, totals), column(i), factor);
   }
 
   // A warp, or a shorter row's lanes, takes a group at a time.
@@ -244,9 +252,11 @@ class Row {
     };
     __syncwarp();
     for (Column group = thread / lanes; group * p.group_size < p.hidden; group += layout.width() / lanes) {
-      const Column first = group * p.group_size + thread % lanes, end = lesser<Column>((group + 1) * p.group_size, hidden);
+      const Column first = group * p.group_size + thread % lanes,
+                   end = lesser<Column>((group + 1) * p.group_size, hidden);
       float largest = 0;
-      for (Column at = first; at < end; at += lanes) largest = fmaxf(largest, fabsf(sum_at(at) * weight_at(at)));
+      for (Column at = first; at < end; at += lanes)
+        largest = fmaxf(largest, fabsf(sum_at(at) * weight_at(at)));
       const float scale = scale_for(cuda::lanes_max(largest, 1, lanes) * factor);
       if (thread % lanes == 0 && hidden > 0) scales[group] = scale;
       for (Column at = first; at < end; at += lanes) {

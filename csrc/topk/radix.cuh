@@ -23,9 +23,11 @@ class Radix {
   // Before a barrier. Every use leaves the bins empty again.
   __device__ void init() { bins[threadIdx.x] = {}; }
 
-  // A threshold that leaves from k to `k + slack` winners. At least k keys are in [low, high], and none above.
+  // A threshold that leaves from k to `k + slack` winners. At least k keys are in [low, high], and none
+  // above.
   template <class List>
-  __device__ __forceinline__ Threshold narrow(const List& list, uint32_t low, uint32_t high, int k, int slack) {
+  __device__ __forceinline__ Threshold narrow(const List& list, uint32_t low, uint32_t high, int k,
+                                              int slack) {
     const int bits = __ffs(blockDim.x);
 #pragma unroll 1
     while (low < high) {

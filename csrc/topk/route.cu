@@ -54,7 +54,8 @@ __device__ __forceinline__ uint32_t in_best_groups(const RouteParams& p, const G
 #pragma unroll
     for (int i = 0; i < kCount; ++i) shared[kCount * lane + i] = values[i];
     __syncwarp();
-    for (int i = 0; lane < p.groups && i < groups.size.value; ++i) best.add(shared[lane * groups.size.value + i]);
+    for (int i = 0; lane < p.groups && i < groups.size.value; ++i)
+      best.add(shared[lane * groups.size.value + i]);
     __syncwarp();
   }
   const bool sums = p.bias.data && groups.size.value > 1;
@@ -105,10 +106,12 @@ __global__ void __launch_bounds__(32 * kWarpsPerBlock)
     for (float value : values) own = fmaxf(own, value);
     top = finite(warp_max(own));
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) sum += scores[i] = competing >> i & 1 ? exp_fast(finite(values[i]) - top) : 0;
+    for (int i = 0; i < kCount; ++i)
+      sum += scores[i] = competing >> i & 1 ? exp_fast(finite(values[i]) - top) : 0;
     inverse_sum = __fdividef(1, cuda::lanes_sum(sum, 1, 32));
 #pragma unroll
-    for (int i = 0; p.bias.data && i < kCount; ++i) values[i] = fmaxf(scores[i] * inverse_sum + bias[i], -INFINITY);
+    for (int i = 0; p.bias.data && i < kCount; ++i)
+      values[i] = fmaxf(scores[i] * inverse_sum + bias[i], -INFINITY);
   } else if (p.bias.data) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] = fmaxf(sigmoid(values[i]) + bias[i], -INFINITY);
@@ -146,7 +149,8 @@ void route_cuda(const RouteParams& p, Gpu gpu) {
   with_lane_count(p.experts, [&]<int kCount> {
     const int size = p.experts / p.groups, lanes_log2 = ceil_log2(size / kCount);
     const Groups groups{Divisor(size), kCount << lanes_log2 == size ? lanes_log2 : -1};
-    cuda::launch<route_kernel<kCount>>({ceil_div<int64_t>(p.tokens, kWarpsPerBlock), 32 * kWarpsPerBlock}, gpu, p, groups);
+    cuda::launch<route_kernel<kCount>>({ceil_div<int64_t>(p.tokens, kWarpsPerBlock), 32 * kWarpsPerBlock},
+                                       gpu, p, groups);
   });
 }
 

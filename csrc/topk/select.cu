@@ -25,7 +25,8 @@ struct RowLength {
 };
 
 // The value is read again, since a key has lost the sign of a zero. An id of -1 pads.
-__device__ __forceinline__ void write_result(const SelectParams& p, DType type, int64_t row, int place, int id, bool bad) {
+__device__ __forceinline__ void write_result(const SelectParams& p, DType type, int64_t row, int place,
+                                             int id, bool bad) {
   const char* from = p.x.row(row) + id * size_of(type);
   char* to = p.values.row(row) + place * size_of(type);
   reinterpret_cast<int*>(p.ids.row(row))[place] = id;
@@ -39,7 +40,8 @@ __device__ __forceinline__ void write_result(const SelectParams& p, DType type, 
 }
 
 template <int kCount>
-__global__ void __launch_bounds__(32 * kWarpsPerBlock) short_rows_kernel(const __grid_constant__ SelectParams p) {
+__global__ void __launch_bounds__(32 * kWarpsPerBlock)
+    short_rows_kernel(const __grid_constant__ SelectParams p) {
   __shared__ uint32_t shared[kWarpsPerBlock][32 * kCount];
   const int warp = cuda::warp_index(), lane = threadIdx.x % 32;
   const int64_t row = int64_t{blockIdx.x} * kWarpsPerBlock + warp;
@@ -55,7 +57,8 @@ __global__ void __launch_bounds__(32 * kWarpsPerBlock) short_rows_kernel(const _
   const int k = lesser(p.k, length);
   const int id = p.dtype == DType::f32 ? select_long_keys(keys, k, shared[warp]) : select_short_keys(keys, k);
   int place = p.sorted || lane >= k ? lane : 0;
-  for (int other = 0; !p.sorted && other < k; ++other) place += __shfl_sync(kAllLanes, id, other) < id && lane < k;
+  for (int other = 0; !p.sorted && other < k; ++other)
+    place += __shfl_sync(kAllLanes, id, other) < id && lane < k;
   if (lane < p.k) write_result(p, p.dtype, row, place, lane < k ? id : -1, bad);
 }
 
@@ -88,7 +91,9 @@ struct Row {
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       const int at = vector * kWidth + i;
-      out[i] = at >= skew && at < end ? key_of(cuda::load_float(kType, reinterpret_cast<const char*>(data) + at * kBytes)) : 0;
+      out[i] = at >= skew && at < end
+                   ? key_of(cuda::load_float(kType, reinterpret_cast<const char*>(data) + at * kBytes))
+                   : 0;
     }
   }
 };
@@ -114,7 +119,9 @@ struct Candidates {
   int count, chunk_log2;
 
   __device__ int groups() const { return count << chunk_log2; }
-  __device__ int vector(int group) const { return group + ((chunks[group >> chunk_log2] - (group >> chunk_log2)) << chunk_log2); }
+  __device__ int vector(int group) const {
+    return group + ((chunks[group >> chunk_log2] - (group >> chunk_log2)) << chunk_log2);
+  }
   __device__ int keys(int group, uint32_t (&out)[kWidth]) const {
     const int at = vector(group);
     row.keys(at, row.load(at), out);
@@ -136,8 +143,8 @@ struct Layout {
 
 // Writes the maxima of this block's share of the chunks, and widens `range` to hold them.
 template <DType kType>
-__device__ __forceinline__ void find_maxima(const Row<kType>& row, const Layout& layout, int rank, uint32_t* maxima,
-                                            uint2* range) {
+__device__ __forceinline__ void find_maxima(const Row<kType>& row, const Layout& layout, int rank,
+                                            uint32_t* maxima, uint2* range) {
   const int lanes = 1 << layout.chunk_log2, stride = blockDim.x << layout.cluster_log2;
   const int end = (row.vectors() + 4 * lanes - 1) & -(4 * lanes);
   uint32_t low = ~0u, high = 0;
@@ -186,7 +193,8 @@ __global__ void __launch_bounds__(kMaxThreads)
        at += 8 * blockDim.x << layout.cluster_log2) {
     cuda::prefetch_line(whole.data + at);
   }
-  if (layout.cluster_log2) cuda::sync_cluster();  // The first block must have started before others write to it.
+  if (layout.cluster_log2)
+    cuda::sync_cluster();  // The first block must have started before others write to it.
   cuda::wait_for_inputs();
   cuda::release_next_kernel();
 
@@ -197,7 +205,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   if (rank > 0) return;
 
   const int k = lesser(p.k, length);
-  for (int place = k + threadIdx.x; place < p.k; place += blockDim.x) write_result(p, kType, index, place, -1, bad);
+  for (int place = k + threadIdx.x; place < p.k; place += blockDim.x)
+    write_result(p, kType, index, place, -1, bad);
   if (k == 0) return;
   uint32_t low = ~0u, high = 0;
   for (int i = threadIdx.x % 32; i < warps << layout.cluster_log2; i += 32) {
@@ -207,9 +216,11 @@ __global__ void __launch_bounds__(kMaxThreads)
 
   const Maxima all{maxima, ((row.vectors() - 1) >> layout.chunk_log2) + 1};
   const bool filters = all.count > k + layout.slack;
-  const Threshold best_chunks = filters ? radix.narrow(all, low, high, k, layout.slack) : Threshold{1, INT32_MAX};
+  const Threshold best_chunks =
+      filters ? radix.narrow(all, low, high, k, layout.slack) : Threshold{1, INT32_MAX};
   uint16_t* const chunks = reinterpret_cast<uint16_t*>(maxima) + layout.list_offset / 2;
-  const int count = radix.gather(all, best_chunks, [&](int place, uint32_t, int chunk) { chunks[place] = chunk; });
+  const int count =
+      radix.gather(all, best_chunks, [&](int place, uint32_t, int chunk) { chunks[place] = chunk; });
 
   const Candidates<kType> candidates{row, chunks, count, layout.chunk_log2};
   Radix::for_each_group(candidates.groups(), [&](int group) {
@@ -219,9 +230,11 @@ __global__ void __launch_bounds__(kMaxThreads)
   uint64_t* const words = reinterpret_cast<uint64_t*>(maxima);
   const int padded = p.sorted ? 1 << (32 - __clz(k - 1)) : k;
   for (int place = k + threadIdx.x; place < padded; place += blockDim.x) words[place] = 0;
-  radix.gather(candidates, best, [&](int place, uint32_t key, int id) { words[place] = uint64_t{key} << 32 | uint32_t(~id); });
+  radix.gather(candidates, best,
+               [&](int place, uint32_t key, int id) { words[place] = uint64_t{key} << 32 | uint32_t(~id); });
   if (p.sorted) sort_descending(words, padded);
-  for (int place = threadIdx.x; place < k; place += blockDim.x) write_result(p, kType, index, place, ~int(words[place]), false);
+  for (int place = threadIdx.x; place < k; place += blockDim.x)
+    write_result(p, kType, index, place, ~int(words[place]), false);
 }
 
 template <DType kType>
@@ -234,18 +247,21 @@ void launch_long_rows(const SelectParams& p, Gpu gpu) {
   Layout layout{};
   const auto chunks = [&] { return (vectors >> layout.chunk_log2) + 1; };
   const auto candidates = [&] { return k * kWidth << layout.chunk_log2; };
-  while (layout.chunk_log2 < 5 && (chunks() > 4 * candidates() || chunks() > most_chunks + 4)) ++layout.chunk_log2;
+  while (layout.chunk_log2 < 5 && (chunks() > 4 * candidates() || chunks() > most_chunks + 4))
+    ++layout.chunk_log2;
   layout.slack = k / 4;
 
   const int longest = greater(chunks(), lesser(candidates(), p.columns));
   const int threads = clamp(1 << ceil_log2(greater(longest / 8, vectors / 16)), 128, kMaxThreads);
-  while (device.hopper && layout.cluster_log2 < kMaxClusterLog2 && p.rows << (layout.cluster_log2 + 1) <= device.multiprocessors &&
+  while (device.hopper && layout.cluster_log2 < kMaxClusterLog2 &&
+         p.rows << (layout.cluster_log2 + 1) <= device.multiprocessors &&
          vectors >= kLoadsInFlight * threads << (layout.cluster_log2 + 1)) {
     ++layout.cluster_log2;
   }
   layout.prefetch_vectors = kPrefetchBytes / 16 / p.rows;
   layout.list_offset = 16 * greater(chunks() / 4 + 2, ceil_div(1 << ceil_log2(k), 2));
-  const cuda::Grid grid{p.rows << layout.cluster_log2, threads, layout.list_offset + 2 * (k + layout.slack), 1 << layout.cluster_log2};
+  const cuda::Grid grid{p.rows << layout.cluster_log2, threads, layout.list_offset + 2 * (k + layout.slack),
+                        1 << layout.cluster_log2};
   cuda::launch<long_rows_kernel<kType>>(grid, gpu, p, layout);
 }
 
@@ -254,7 +270,8 @@ void launch_long_rows(const SelectParams& p, Gpu gpu) {
 void select_cuda(const SelectParams& p, Gpu gpu) {
   if (p.columns <= kMaxExperts && p.k <= kMaxRoutes) {
     return with_lane_count(p.columns, [&]<int kCount> {
-      cuda::launch<short_rows_kernel<kCount>>({ceil_div<int64_t>(p.rows, kWarpsPerBlock), 32 * kWarpsPerBlock}, gpu, p);
+      cuda::launch<short_rows_kernel<kCount>>(
+          {ceil_div<int64_t>(p.rows, kWarpsPerBlock), 32 * kWarpsPerBlock}, gpu, p);
     });
   }
   if (p.dtype == DType::f16) return launch_long_rows<DType::f16>(p, gpu);

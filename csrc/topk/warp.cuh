@@ -16,9 +16,9 @@ __device__ __forceinline__ uint32_t key_of(float x) {
 
 // The values of `row` from `first` on, and `filler` from `end` on.
 template <int kCount>
-__device__ __forceinline__ void load_values(float (&x)[kCount], DType type, const char* row, int first, int end,
-                                            float filler) {
-  const auto load_words = [&]<int kWords>(uint32_t(&words)[kWords], const char* from) {
+__device__ __forceinline__ void load_values(float (&x)[kCount], DType type, const char* row, int first,
+                                            int end, float filler) {
+  const auto load_words = [&]<int kWords>(uint32_t (&words)[kWords], const char* from) {
     struct alignas(lesser(4 * kWords, 16)) Vector {
       uint32_t words[lesser(kWords, 4)];
     };

@@ -9,7 +9,9 @@ namespace fi::attention::decode {
 constexpr int kPipes = 4, kThreads = 2 * 32 * kPipes;
 
 // 64, 128 or 256. Smaller heads are padded with zeros.
-inline int padded_dim(const Params& p) { return greater(64, 1 << ceil_log2(greater(p.head_dim, p.value_dim))); }
+inline int padded_dim(const Params& p) {
+  return greater(64, 1 << ceil_log2(greater(p.head_dim, p.value_dim)));
+}
 
 constexpr int stage_keys(DType cache, int dim) { return size_of(cache) == 1 || dim == 64 ? 32 : 16; }
 constexpr int stage_bytes(DType cache, int dim) { return 2 * stage_keys(cache, dim) * dim * size_of(cache); }

@@ -8,8 +8,9 @@ Streaming choose(const Params& p, int device) {
   // Bits depend on the tiling, so a batch-invariant one follows from what the request itself brings.
   const int tile_rows = rows > 8 || (p.batch_invariant && p.packed()) ? 16 : 8;
   const int tiles_per_head = ceil_div(rows, tile_rows), tiles = p.kv_heads * tiles_per_head;
-  const int64_t all_tiles = p.packed() ? p.kv_heads * greater<int64_t>(p.batch, ceil_div(p.q_tokens * p.group.value, tile_rows))
-                                       : int64_t{tiles} * p.batch;
+  const int64_t all_tiles =
+      p.packed() ? p.kv_heads * greater<int64_t>(p.batch, ceil_div(p.q_tokens * p.group.value, tile_rows))
+                 : int64_t{tiles} * p.batch;
 
   // Pipes that take different tiles need no sum among them, and read neighbouring rows of a page. Pipes
   // that share a tile's keys make more units, which need fewer blocks each, and smaller partial results.
@@ -35,9 +36,11 @@ Streaming choose(const Params& p, int device) {
   // With room for a second block, the next launch plans and prefetches while this one ends. But two blocks of
   // one launch may then share a multiprocessor and set the pace for all, so a batch that is likely to be long
   // claims whole multiprocessors.
-  const bool likely_long = 4 * all_tiles >= 3 * most_blocks(device) && units * most_steps > 32 * l.grid.blocks();
+  const bool likely_long =
+      4 * all_tiles >= 3 * most_blocks(device) && units * most_steps > 32 * l.grid.blocks();
   constexpr int kRingBytes = 96 << 10;
-  l.choose(p, likely_long != p.tactic.flips_memory, keys, kPipes * stage_bytes(p.cache_dtype, dim), kRingBytes, items_per_tile * sizeof(Tally<4>), tiles_per_head == 1, device);
+  l.choose(p, likely_long != p.tactic.flips_memory, keys, kPipes * stage_bytes(p.cache_dtype, dim),
+           kRingBytes, items_per_tile * sizeof(Tally<4>), tiles_per_head == 1, device);
   return l;
 }
 

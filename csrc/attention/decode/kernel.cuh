@@ -13,7 +13,8 @@ struct Copier {
   const Params& p;
   const char *k, *v;
 
-  __device__ Copier(const Params& p, const Tile& tile) : p(p), k(p.k.at(0, 0, tile.kv_head)), v(p.v.at(0, 0, tile.kv_head)) {}
+  __device__ Copier(const Params& p, const Tile& tile)
+      : p(p), k(p.k.at(0, 0, tile.kv_head)), v(p.v.at(0, 0, tile.kv_head)) {}
 
   template <class Visit>
   __device__ __forceinline__ void each_half(const Place& place, Visit visit) const {
@@ -23,11 +24,15 @@ struct Copier {
   __device__ __forceinline__ void prefetch(const Place& place, int keys) const {
     each_half(place, [&](int, const char* row, int bytes) { Half::prefetch(row, keys, bytes); });
   }
-  __device__ __forceinline__ void copy(uint32_t stage, const Place& place, int keys, cuda::CachePolicy policy) const {
-    each_half(place, [&](int at, const char* row, int bytes) { Half::copy(stage + at, row, keys, bytes, policy); });
+  __device__ __forceinline__ void copy(uint32_t stage, const Place& place, int keys,
+                                       cuda::CachePolicy policy) const {
+    each_half(place,
+              [&](int at, const char* row, int bytes) { Half::copy(stage + at, row, keys, bytes, policy); });
   }
   __device__ __forceinline__ void copy_unaligned(uint8_t* stage, const Place& place, int keys) const {
-    each_half(place, [&](int at, const char* row, int bytes) { Half::copy_unaligned(stage + at, row, keys, bytes); });
+    each_half(place, [&](int at, const char* row, int bytes) {
+      Half::copy_unaligned(stage + at, row, keys, bytes);
+    });
   }
 };
 
@@ -56,7 +61,8 @@ class Block : StreamingBlock<kThreads, typename C::Items, C::kInvariant> {
     // The loaders are done first and have their addresses ready when the mail comes, so they merge first.
     this->run(32 * kPipes, [&](Segment& s) {
       if (warp < kPipes) return compute(s);
-      return this->template load<Copier<C>>(s, shared.rings[pipe], slot, key_offset, stage(pipe, 0), kPipes * C::kStageBytes);
+      return this->template load<Copier<C>>(s, shared.rings[pipe], slot, key_offset, stage(pipe, 0),
+                                            kPipes * C::kStageBytes);
     });
   }
 
@@ -64,9 +70,12 @@ class Block : StreamingBlock<kThreads, typename C::Items, C::kInvariant> {
   Shared& shared;
   uint8_t* const stages;
   // A pipe takes one of the unit's tiles, and a share of each step's keys.
-  const int pipe = warp & (kPipes - 1), slot = pipe & ((1 << t.tiles_log2) - 1), key_offset = (pipe >> t.tiles_log2) * C::kKeys;
+  const int pipe = warp & (kPipes - 1), slot = pipe & ((1 << t.tiles_log2) - 1),
+            key_offset = (pipe >> t.tiles_log2) * C::kKeys;
 
-  __device__ uint8_t* stage(int owner, int index) const { return stages + (index * kPipes + owner) * C::kStageBytes; }
+  __device__ uint8_t* stage(int owner, int index) const {
+    return stages + (index * kPipes + owner) * C::kStageBytes;
+  }
 
   __device__ __forceinline__ bool compute(Segment& s) {
     Ring& ring = shared.rings[pipe];
@@ -77,7 +86,8 @@ class Block : StreamingBlock<kThreads, typename C::Items, C::kInvariant> {
       const Part part = part_of(t, s);
       const int count = this->items(s), last_key = this->first_key(s, s.end_step - 1) + key_offset;
       if (guessing) cuda::wait_for_inputs();
-      if (!this->confirm(guessing && pipe == kPipes - 1, [&] { accumulator.load_queries(p, tile); })) return false;
+      if (!this->confirm(guessing && pipe == kPipes - 1, [&] { accumulator.load_queries(p, tile); }))
+        return false;
       if (s.empty()) continue;
 
       if (key_offset == 0 && lane < C::kRows) {
@@ -119,7 +129,8 @@ class Block : StreamingBlock<kThreads, typename C::Items, C::kInvariant> {
   }
 
   // Sums the pipes that shared a tile's keys, and writes the output or posts the partial result.
-  __device__ __forceinline__ void finish(Part part, unsigned count, int spilled, bool first_leaf, bool last_leaf) const {
+  __device__ __forceinline__ void finish(Part part, unsigned count, int spilled, bool first_leaf,
+                                         bool last_leaf) const {
     const unsigned in_row = threadIdx.x % Items::kPerRow;
 #pragma unroll 1
     for (unsigned item = threadIdx.x; item < count; item += 32 * kPipes) {
@@ -130,7 +141,8 @@ class Block : StreamingBlock<kThreads, typename C::Items, C::kInvariant> {
       for (int i = 0; i < kPipes; ++i) {
         const unsigned from = unit_row + ((i - row) << t.tiles_log2);
         const float2 statistics = shared.statistics[from % kPipes][row];
-        const float4 x = *reinterpret_cast<const float4*>(reinterpret_cast<const float*>(stage(from % kPipes, spilled)) + spill_index<C>(row, 4 * in_row));
+        const float4 x = *reinterpret_cast<const float4*>(
+            reinterpret_cast<const float*>(stage(from % kPipes, spilled)) + spill_index<C>(row, 4 * in_row));
         // A pipe that comes round again gets no weight.
         parts[i] = {from < kPipes ? statistics.x : -INFINITY, statistics.y, {x.x, x.y, x.z, x.w}};
       }
@@ -162,13 +174,15 @@ __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(C::kDim, C
 template <DType kCache, int kDim, int kRows>
 void launch_for_rows(const Params& p, const Streaming& l, Gpu gpu) {
   const cuda::Grid grid{l.grid.blocks(), kThreads, l.shared_bytes};
-  if (p.batch_invariant) return cuda::launch<decode_kernel<Config<kCache, kDim, kRows, true>>>(grid, gpu, p, l);
+  if (p.batch_invariant)
+    return cuda::launch<decode_kernel<Config<kCache, kDim, kRows, true>>>(grid, gpu, p, l);
   cuda::launch<decode_kernel<Config<kCache, kDim, kRows, false>>>(grid, gpu, p, l);
 }
 
 template <DType kCache, int kDim>
 void launch_for_dim(const Params& p, const Streaming& l, Gpu gpu) {
-  l.grid.tiling.rows_log2 == 3 ? launch_for_rows<kCache, kDim, 8>(p, l, gpu) : launch_for_rows<kCache, kDim, 16>(p, l, gpu);
+  l.grid.tiling.rows_log2 == 3 ? launch_for_rows<kCache, kDim, 8>(p, l, gpu)
+                               : launch_for_rows<kCache, kDim, 16>(p, l, gpu);
 }
 
 template <DType kCache>

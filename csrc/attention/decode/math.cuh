@@ -160,8 +160,8 @@ class Accumulator {
     for (int pair = 0; pair < C::kChunks / 2; ++pair) {
 #pragma unroll
       for (int m = 0; m < kCount; ++m) {
-        const uint4 k =
-            cuda::load_matrices<false>(chunk_address(keys + 16 * m * C::kRowBytes, lane % 16, pair, lane / 16));
+        const uint4 k = cuda::load_matrices<false>(
+            chunk_address(keys + 16 * m * C::kRowBytes, lane % 16, pair, lane / 16));
 #pragma unroll
         for (int n = 0; n < kOctets; ++n) {
           if constexpr (C::kFp8) {
@@ -199,7 +199,8 @@ class Accumulator {
       each([&](float&, int n, int j, int) { highest[n][j] = reference[n][j]; });
       each([&](float& s, int n, int j, int) { highest[n][j] = fmaxf(highest[n][j], s); });
 #pragma unroll
-      for (int i = 0; i < kOctets * 2; ++i) rebase(i / 2, i % 2, cuda::lanes_max(highest[i / 2][i % 2], 4, 32));
+      for (int i = 0; i < kOctets * 2; ++i)
+        rebase(i / 2, i % 2, cuda::lanes_max(highest[i / 2][i % 2], 4, 32));
     }
     each([&](float& s, int n, int j, int) { weight[n][j] += s = cuda::exp2_fast(s - reference[n][j]); });
   }
@@ -225,7 +226,8 @@ class Accumulator {
       }
 #pragma unroll
       for (int pair = 0; pair < C::kChunks / 2; ++pair) {
-        const uint4 v = cuda::load_matrices<true>(chunk_address(values + 16 * m * C::kRowBytes, row, pair, odd));
+        const uint4 v =
+            cuda::load_matrices<true>(chunk_address(values + 16 * m * C::kRowBytes, row, pair, odd));
 #pragma unroll
         for (int n = 0; n < kOctets; ++n) {
           if constexpr (C::kFp8) {

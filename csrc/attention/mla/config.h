@@ -8,7 +8,9 @@ namespace fi::attention::mla {
 constexpr int kRopeDim = 64;
 
 // 512 or 256. The kernel for few rows pads smaller sizes with zeros.
-inline int padded_value_dim(const Params& p) { return p.value_dim <= 256 && p.head_dim <= 256 + kRopeDim ? 256 : 512; }
+inline int padded_value_dim(const Params& p) {
+  return p.value_dim <= 256 && p.head_dim <= 256 + kRopeDim ? 256 : 512;
+}
 
 Streaming choose_few_rows(const Params& p, int device);
 void attend_few_rows(const Params& p, const Streaming& l, Gpu gpu);

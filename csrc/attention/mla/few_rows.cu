@@ -1,8 +1,9 @@
 // MLA for tiles of one or two bands of 16 query rows. A band's four math warps share each stage of 32 keys:
-// each takes a quarter of the columns in both products, and a quarter of the rows in the softmax between them.
+// each takes a quarter of the columns in both products, and a quarter of the rows in the softmax between
+// them.
 //
-// These rows would fill a quarter or half of a wgmma tile, and the memory is their bound anyway. Copying by rows
-// reaches the same bandwidth as TMA, and serves FP8 and every page size and alignment as well.
+// These rows would fill a quarter or half of a wgmma tile, and the memory is their bound anyway. Copying by
+// rows reaches the same bandwidth as TMA, and serves FP8 and every page size and alignment as well.
 #include "attention/mla/config.h"
 #include "attention/streaming.cuh"
 #include "cuda/mma.cuh"
@@ -49,8 +50,11 @@ struct Copier {
   __device__ const char* row(const Place& place) const { return place.row(p, p.k, p.k.data); }
   __device__ int bytes() const { return p.head_dim * size_of(C::kCache); }
 
-  __device__ __forceinline__ void prefetch(const Place& place, int keys) const { Share::prefetch(row(place), keys, bytes()); }
-  __device__ __forceinline__ void copy(uint32_t to, const Place& place, int keys, cuda::CachePolicy policy) const {
+  __device__ __forceinline__ void prefetch(const Place& place, int keys) const {
+    Share::prefetch(row(place), keys, bytes());
+  }
+  __device__ __forceinline__ void copy(uint32_t to, const Place& place, int keys,
+                                       cuda::CachePolicy policy) const {
     Share::copy(to, row(place), keys, bytes(), policy);
   }
   __device__ __forceinline__ void copy_unaligned(uint8_t* to, const Place& place, int keys) const {
@@ -86,7 +90,8 @@ class Accumulator {
 
  public:
   // Reads nothing, so it can run ahead of the dependency wait.
-  __device__ __forceinline__ Accumulator(const Params& p, Exchange& exchange, int band, int warp, const Segment& s, const Tile& tile)
+  __device__ __forceinline__ Accumulator(const Params& p, Exchange& exchange, int band, int warp,
+                                         const Segment& s, const Tile& tile)
       : p(p), exchange(exchange), band(band), warp(warp) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
@@ -141,7 +146,8 @@ class Accumulator {
     multiply_values(stage);
   }
 
-  // Calls `visit(row of the band, its destination, item within the row, partial)` for each item of this thread.
+  // Calls `visit(row of the band, its destination, item within the row, partial)` for each item of this
+  // thread.
   template <class Visit>
   __device__ __forceinline__ void finish(Visit visit) const {
     const float total = cuda::lanes_sum(weight, 1, 8);
@@ -169,14 +175,17 @@ class Accumulator {
  private:
   __device__ __forceinline__ void multiply_keys(uint32_t stage) const {
     float dots[kStageKeys / 8][4] = {};
-    const uint32_t keys = stage + (C::kFp8 ? C::Stage::offset(lane, warp)
-                                           : C::Stage::offset(lane % 8 + lane / 16 * 8, 2 * warp + lane / 8 % 2));
+    const uint32_t keys =
+        stage + (C::kFp8 ? C::Stage::offset(lane, warp)
+                         : C::Stage::offset(lane % 8 + lane / 16 * 8, 2 * warp + lane / 8 % 2));
 #pragma unroll
     for (int i = 0; i < C::kKeySlices; ++i) {
       uint2 k[kStageKeys / 8];
       const uint4 x = cuda::load_matrices<false>(keys + i * C::kSliceBytes);
       if constexpr (C::kFp8) {
-        const auto widen = [](uint32_t word) { return uint2{cuda::widen_e4m3(word), cuda::widen_e4m3(word >> 16)}; };
+        const auto widen = [](uint32_t word) {
+          return uint2{cuda::widen_e4m3(word), cuda::widen_e4m3(word >> 16)};
+        };
         k[0] = widen(x.x), k[1] = widen(x.y), k[2] = widen(x.z), k[3] = widen(x.w);
       } else {
         const uint4 y = cuda::load_matrices<false>(keys + i * C::kSliceBytes + 16 * C::kRowBytes);
@@ -188,8 +197,8 @@ class Accumulator {
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
       const int n = j / 2, h = j % 2;
-      *reinterpret_cast<float2*>(&exchange.dots[warp][8 * h + g][8 * n + 2 * c]) = {dots[n][2 * h] * q_scale[h],
-                                                                                    dots[n][2 * h + 1] * q_scale[h]};
+      *reinterpret_cast<float2*>(&exchange.dots[warp][8 * h + g][8 * n + 2 * c]) = {
+          dots[n][2 * h] * q_scale[h], dots[n][2 * h + 1] * q_scale[h]};
     }
   }
 
@@ -212,7 +221,8 @@ class Accumulator {
     }
 #pragma unroll
     for (float& x : s) x = cuda::exp2_fast(x - reference);
-    reinterpret_cast<uint2*>(exchange.weights[softmax_row])[lane % 8] = {cuda::pack(C::kMath, s[0], s[1]), cuda::pack(C::kMath, s[2], s[3])};
+    reinterpret_cast<uint2*>(exchange.weights[softmax_row])[lane % 8] = {cuda::pack(C::kMath, s[0], s[1]),
+                                                                         cuda::pack(C::kMath, s[2], s[3])};
     if (lane % 8 == 0) exchange.shrink[softmax_row] = shrink;
     weight += (s[0] + s[1]) + (s[2] + s[3]);
   }
@@ -227,7 +237,8 @@ class Accumulator {
   __device__ __forceinline__ void multiply_values(uint32_t stage) {
     const uint32_t weights = cuda::shared_address(&exchange.weights[lane % 16][lane / 16 * 8]);
     const uint4 w[2] = {cuda::load_matrices<false>(weights), cuda::load_matrices<false>(weights + 32)};
-    const uint32_t values = stage + (C::kFp8 ? C::Stage::offset(lane, warp) : C::Stage::offset(lane % 16, 2 * warp + lane / 16));
+    const uint32_t values =
+        stage + (C::kFp8 ? C::Stage::offset(lane, warp) : C::Stage::offset(lane % 16, 2 * warp + lane / 16));
 #pragma unroll
     for (int i = 0; i < C::kValueSlices; ++i) {
       uint2 v[2][2];  // By half of the keys, and by tile of columns.
@@ -292,10 +303,12 @@ class Block : StreamingBlock<C::kThreads, typename C::Items, C::kInvariant> {
       Accumulator<C> accumulator(p, exchange, band, warp & 3, s, tile);
       const Part part = part_of(t, s);
       if (guessing) cuda::wait_for_inputs();
-      if (!this->confirm(guessing && warp == kMathWarps - 1, [&] { accumulator.load_queries(); })) return false;
+      if (!this->confirm(guessing && warp == kMathWarps - 1, [&] { accumulator.load_queries(); }))
+        return false;
       if (s.empty()) continue;
 
-      if ((warp & 3) == 0 && lane < kBandRows) exchange.destinations[lane] = Destination::of(p, s, QueryRow::of(p, s, tile, first_row + lane));
+      if ((warp & 3) == 0 && lane < kBandRows)
+        exchange.destinations[lane] = Destination::of(p, s, QueryRow::of(p, s, tile, first_row + lane));
       accumulator.begin();
       const int first = s.first_step * kStageKeys, end = s.end_step * kStageKeys;
       const Segment& parked = this->park(s);
@@ -303,7 +316,9 @@ class Block : StreamingBlock<C::kThreads, typename C::Items, C::kInvariant> {
         tally_leaves(accumulator, at, first, end, leaf_steps(t.steps(s.request)) * kStageKeys);
         deliver_total(accumulator, part, exchange);
       } else if (add_keys(accumulator, at, first, end); part == kWhole) {
-        accumulator.finish([&](int, const Destination& to, int item, const Partial<8>& sum) { to.write<Items>(p, item, sum); });
+        accumulator.finish([&](int, const Destination& to, int item, const Partial<8>& sum) {
+          to.write<Items>(p, item, sum);
+        });
       } else {
         accumulator.finish([&](int row, const Destination&, int item, const Partial<8>& sum) {
           this->post(part, (first_row + row) * Items::kPerRow + item, sum);
@@ -314,7 +329,8 @@ class Block : StreamingBlock<C::kThreads, typename C::Items, C::kInvariant> {
     return true;
   }
 
-  __device__ __forceinline__ void add_keys(Accumulator<C>& accumulator, cuda::RingPosition& at, int first, int end) {
+  __device__ __forceinline__ void add_keys(Accumulator<C>& accumulator, cuda::RingPosition& at, int first,
+                                           int end) {
 #pragma unroll 1
     for (int key = first; key < end; key += kStageKeys) {
       shared.ring.full[at.stage].wait(at.parity);
@@ -325,7 +341,8 @@ class Block : StreamingBlock<C::kThreads, typename C::Items, C::kInvariant> {
     }
   }
 
-  __device__ __forceinline__ void tally_leaves(Accumulator<C>& accumulator, cuda::RingPosition& at, int first, int end, int leaf_keys) {
+  __device__ __forceinline__ void tally_leaves(Accumulator<C>& accumulator, cuda::RingPosition& at, int first,
+                                               int end, int leaf_keys) {
     static_assert(C::kBands == 1);
 #pragma unroll 1
     for (int key = first; key < end; key += leaf_keys) {
@@ -339,7 +356,8 @@ class Block : StreamingBlock<C::kThreads, typename C::Items, C::kInvariant> {
     }
   }
 
-  __device__ __forceinline__ void deliver_total(const Accumulator<C>& accumulator, Part part, const Exchange& exchange) {
+  __device__ __forceinline__ void deliver_total(const Accumulator<C>& accumulator, Part part,
+                                                const Exchange& exchange) {
 #pragma unroll 1
     for (unsigned item = threadIdx.x; item < kBandRows * Items::kPerRow; item += 32 * kBandWarps) {
       const Destination to = exchange.destinations[item / Items::kPerRow];
@@ -353,7 +371,7 @@ class Block : StreamingBlock<C::kThreads, typename C::Items, C::kInvariant> {
 };
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads, C::kFp8 && C::kBands == 1 && !C::kInvariant ? 2 : 1)
+__global__ void __launch_bounds__(C::kThreads, C::kFp8&& C::kBands == 1 && !C::kInvariant ? 2 : 1)
     few_rows_kernel(const __grid_constant__ Params p, const __grid_constant__ Streaming l) {
   __shared__ typename Block<C>::Shared shared;
   extern __shared__ __align__(128) uint8_t stages[];
@@ -375,7 +393,8 @@ void launch_for_dim(const Params& p, const Streaming& l, Gpu gpu) {
 
 template <DType kCache>
 void launch(const Params& p, const Streaming& l, Gpu gpu) {
-  padded_value_dim(p) == 256 ? launch_for_dim<kCache, 256>(p, l, gpu) : launch_for_dim<kCache, 512>(p, l, gpu);
+  padded_value_dim(p) == 256 ? launch_for_dim<kCache, 256>(p, l, gpu)
+                             : launch_for_dim<kCache, 512>(p, l, gpu);
 }
 
 }  // namespace
@@ -384,19 +403,27 @@ Streaming choose_few_rows(const Params& p, int device) {
   const int rows = greater(p.max_q_len * p.group.value, 1), dim = padded_value_dim(p);
   // A second band, or a second block, needs the shared memory that a running total takes or other GPUs lack.
   const bool has_room = cuda::limits(device).hopper && !p.batch_invariant;
-  const int tile_rows = has_room && rows > kBandRows && p.tactic.shape != Tactic::Shape::small ? 32 : 16, tiles = ceil_div(rows, tile_rows);
+  const int tile_rows = has_room && rows > kBandRows && p.tactic.shape != Tactic::Shape::small ? 32 : 16,
+            tiles = ceil_div(rows, tile_rows);
   const int team_log2 = lesser(ceil_log2(tiles), 3);
   const int64_t units = int64_t{greater(p.batch, 1)} * ceil_div(tiles, 1 << team_log2);
-  const bool pairs_up = has_room && p.cache_dtype == DType::e4m3 && rows <= kBandRows && 4 * units >= most_blocks(device);
+  const bool pairs_up =
+      has_room && p.cache_dtype == DType::e4m3 && rows <= kBandRows && 4 * units >= most_blocks(device);
   const int items = lesser(rows, tile_rows) * dim / 8;
   Streaming l{};
-  l.grid = {{ceil_log2(tile_rows), team_log2, ceil_log2(kStageKeys), p.batch > 8 ? 2 : 1},
-            {nullptr, items * (p.batch_invariant ? items_per_tally(8) : 1)},
-            choose_teams(p, units, lesser((pairs_up ? 2 : 1) * most_blocks(device), kMaxBlocks) >> team_log2, 64),
-            team_log2};
+  l.grid = {
+      {ceil_log2(tile_rows), team_log2, ceil_log2(kStageKeys), p.batch > 8 ? 2 : 1},
+      {nullptr, items * (p.batch_invariant ? items_per_tally(8) : 1)},
+      choose_teams(p, units, lesser((pairs_up ? 2 : 1) * most_blocks(device), kMaxBlocks) >> team_log2, 64),
+      team_log2};
   // More in flight than saturates the memory only shares it out less evenly.
-  const int ring_bytes = (pairs_up ? 40 : (rows > kBandRows || p.batch_invariant) != p.tactic.flips_memory ? 112 : 80) << 10;
-  l.choose(p, !pairs_up, kStageKeys / loader_warps(p.cache_dtype), kStageKeys * (dim + kRopeDim) * size_of(p.cache_dtype), ring_bytes, items * sizeof(Tally<8>), tiles == 1, device);
+  const int ring_bytes = (pairs_up                                                           ? 40
+                          : (rows > kBandRows || p.batch_invariant) != p.tactic.flips_memory ? 112
+                                                                                             : 80)
+                         << 10;
+  l.choose(p, !pairs_up, kStageKeys / loader_warps(p.cache_dtype),
+           kStageKeys * (dim + kRopeDim) * size_of(p.cache_dtype), ring_bytes, items * sizeof(Tally<8>),
+           tiles == 1, device);
   return l;
 }
 

@@ -44,7 +44,8 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, false, 16> {
     float weights[kStages][kRows];  // With a segment's last stage.
     bool poisoned[kStages];
     Segment to_load;  // Its first step is the next to be copied.
-    int2 rope_to_load[kKeys / 8];  // Where the boxes of the last stage copied are. Its RoPE columns lag by one.
+    int2 rope_to_load[kKeys /
+                      8];  // Where the boxes of the last stage copied are. Its RoPE columns lag by one.
     bool rope_pending;
   };
 
@@ -101,16 +102,19 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, false, 16> {
         shared.full[at.stage].wait(at.parity);
         cuda::begin_products();
 #pragma unroll
-        for (int i = 0; i < kHeldSlices; ++i) cuda::wgmma<kType, false>(scores, q[i], keys + (i / 4 * kAtomBytes + i % 4 * 32), i > 0);
+        for (int i = 0; i < kHeldSlices; ++i)
+          cuda::wgmma<kType, false>(scores, q[i], keys + (i / 4 * kAtomBytes + i % 4 * 32), i > 0);
         cuda::commit_products();
         cuda::publish_to_tensor_cores();  // The previous stage's weights.
 #pragma unroll
-        for (int i = 0; i < 4; ++i) cuda::wgmma<kType, false>(scores, q_rest + 32 * i, keys + (kBandBytes - kAtomBytes + 32 * i), true);
+        for (int i = 0; i < 4; ++i)
+          cuda::wgmma<kType, false>(scores, q_rest + 32 * i, keys + (kBandBytes - kAtomBytes + 32 * i), true);
         shared.rope_full[rope_at.stage].wait(rope_at.parity);
         cuda::begin_products();
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          cuda::wgmma<kType, false>(scores, q_rest + (kPanelBytes + 32 * i), Operand::at(rope, kAtomBytes) + 32 * i, true);
+          cuda::wgmma<kType, false>(scores, q_rest + (kPanelBytes + 32 * i),
+                                    Operand::at(rope, kAtomBytes) + 32 * i, true);
         }
         cuda::commit_products();
         // Handing over the previous stage only now makes its product run during this one's softmax.
@@ -126,7 +130,7 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, false, 16> {
         const auto store = [&](int i, uint4 weights) { cuda::store_matrices(own ^ 32 * i, weights); };
         // Before the first stage there is no reference to try.
         const bool plain = owed >= 0 && key <= unmasked && factor > 0;
-        if (__builtin_expect(!plain || !softmax.try_to_weigh<kType, 16>(scores, factor, store), 0)) {
+        if (__builtin_expect(!plain || !softmax.try_to_weigh<kType, false>(scores, factor, store), 0)) {
           const float rest = TileSoftmax::prescale<false>(p, factor, scores);
           if (key > unmasked) trim(parked, key, at.stage, scores);
           float shrink[2];
@@ -134,7 +138,8 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, false, 16> {
 #pragma unroll
           for (int i = 0; i < kKeys / 16; ++i) store(i, TileSoftmax::operand<kType>(scores, i));
         }
-        if (lane % 4 < 2) shared.references[at.stage][row(lane % 4)] = lane % 4 ? softmax.reference[1] : softmax.reference[0];
+        if (lane % 4 < 2)
+          shared.references[at.stage][row(lane % 4)] = lane % 4 ? softmax.reference[1] : softmax.reference[0];
         owed = at.stage;
         at.advance(kStages), rope_at.advance(kRopeStages);
       }
@@ -167,7 +172,8 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, false, 16> {
 #pragma unroll
     for (int i = 0; i < 32; ++i) rest[i] = pair(i % 2, 16 * kHeldSlices + i / 2 * 8);
 #pragma unroll
-    for (int i = 0; i < kHeldSlices; ++i) q[i] = {pair(0, 16 * i), pair(1, 16 * i), pair(0, 16 * i + 8), pair(1, 16 * i + 8)};
+    for (int i = 0; i < kHeldSlices; ++i)
+      q[i] = {pair(0, 16 * i), pair(1, 16 * i), pair(0, 16 * i + 8), pair(1, 16 * i + 8)};
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       const int at = (2 * warp + i % 2) * kAtomBytes + cuda::swizzled(lane / 4, i / 2 % 8) + lane % 4 * 4;
@@ -178,13 +184,18 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, false, 16> {
   }
 
   // For a request's last stages: masks the scores, and zeroes the values past its length, which may be NaN.
-  __device__ __forceinline__ void trim(const Segment& s, int key, int stage, float (&scores)[kKeys / 2]) const {
-    const auto visible = [&](int h) { return visible_keys(p, s.request, QueryRow::of(p, s, tile_of(s), row(h)).token); };
+  __device__ __forceinline__ void trim(const Segment& s, int key, int stage,
+                                       float (&scores)[kKeys / 2]) const {
+    const auto visible = [&](int h) {
+      return visible_keys(p, s.request, QueryRow::of(p, s, tile_of(s), row(h)).token);
+    };
     TileSoftmax::mask(scores, {visible(0), visible(1)}, key);
 #pragma unroll 1
-    for (int i = greater(s.request.length - key, 0) * (kValueDim / 8) + threadIdx.x; i < kKeys * kValueDim / 8; i += 128) {
+    for (int i = greater(s.request.length - key, 0) * (kValueDim / 8) + threadIdx.x;
+         i < kKeys * kValueDim / 8; i += 128) {
       const unsigned r = unsigned(i) / (kValueDim / 8), chunk = unsigned(i) % (kValueDim / 8);
-      *reinterpret_cast<uint4*>(shared.stages[stage] + r / 8 * kBandBytes + chunk / 8 * kAtomBytes + r % 8 * 128 + chunk % 8 * 16) = {};
+      *reinterpret_cast<uint4*>(shared.stages[stage] + r / 8 * kBandBytes + chunk / 8 * kAtomBytes +
+                                r % 8 * 128 + chunk % 8 * 16) = {};
     }
   }
 
@@ -211,7 +222,8 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, false, 16> {
         shared.weighed[at.stage].wait(at.parity);
         const float higher[2] = {shared.references[at.stage][row(0)], shared.references[at.stage][row(1)]};
         if (__any_sync(cuda::kAllLanes, higher[0] != reference[0] || higher[1] != reference[1])) {
-          TileSoftmax::rescale(sums, {cuda::exp2_fast(reference[0] - higher[0]), cuda::exp2_fast(reference[1] - higher[1])});
+          TileSoftmax::rescale(
+              sums, {cuda::exp2_fast(reference[0] - higher[0]), cuda::exp2_fast(reference[1] - higher[1])});
           reference[0] = higher[0], reference[1] = higher[1];
         }
         const Operand weights = Operand::at(cuda::shared_address(shared.rope[rope_stage]), kAtomBytes);
@@ -219,9 +231,11 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, false, 16> {
         cuda::pin(sums);
         cuda::begin_products();
 #pragma unroll
-        for (int i = 0; i < kKeys / 16; ++i) cuda::wgmma<kType, true>(sums, weights + 32 * i, values + 2 * i * kBandBytes, true);
+        for (int i = 0; i < kKeys / 16; ++i)
+          cuda::wgmma<kType, true>(sums, weights + 32 * i, values + 2 * i * kBandBytes, true);
         cuda::commit_products();
-        if (steps == 1) weight[0] = shared.weights[at.stage][row(0)], weight[1] = shared.weights[at.stage][row(1)];
+        if (steps == 1)
+          weight[0] = shared.weights[at.stage][row(0)], weight[1] = shared.weights[at.stage][row(1)];
         cuda::await_products<0>();
         cuda::pin(sums);
         __syncwarp();
@@ -257,7 +271,8 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, false, 16> {
       } else {
 #pragma unroll
         for (int j = 0; j < kValueDim / 64; ++j) {
-          this->post(part, row(h) * Items::kPerRow + first_item + 4 * j, Items::take(sums, h, j, reference[h], weight[h]));
+          this->post(part, row(h) * Items::kPerRow + first_item + 4 * j,
+                     Items::take(sums, h, j, reference[h], weight[h]));
         }
       }
     }
@@ -270,7 +285,8 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, false, 16> {
     for (int i = lane; moves && more && i < kRows; i += 32) {
       const QueryRow query = QueryRow::of(p, s, tile_of(s), i);
 #pragma unroll 1
-      for (int at = 0; query.exists && at < 2 * p.head_dim; at += 128) cuda::prefetch_line(query.in_q(p, s) + at);
+      for (int at = 0; query.exists && at < 2 * p.head_dim; at += 128)
+        cuda::prefetch_line(query.in_q(p, s) + at);
     }
     __syncwarp();
     if (lane == 0) shared.to_load = s;
@@ -285,8 +301,8 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, false, 16> {
       __syncwarp();
       if (offset < kKeys) {
         const int2 box = shared.rope_to_load[lane];
-        cuda::copy_box(cuda::shared_address(shared.rope[rope_stage]) + offset / 8 * kAtomBytes, maps.rope, {0, 0, box.x, box.y},
-                       shared.rope_full[rope_stage], l.policy);
+        cuda::copy_box(cuda::shared_address(shared.rope[rope_stage]) + offset / 8 * kAtomBytes, maps.rope,
+                       {0, 0, box.x, box.y}, shared.rope_full[rope_stage], l.policy);
       }
     }
     Segment& s = shared.to_load;
@@ -298,7 +314,8 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, false, 16> {
     const int step = s.first_step, key = step * kKeys + offset;
     const Place place = Pages{}.find(p, ids, key);
     const bool wanted = offset < kKeys && key < s.request.length && tile_of(s).exists;
-    const bool poisoned = __any_sync(cuda::kAllLanes, wanted && !place.exists(p)) || s.request.fault != Fault::none;
+    const bool poisoned =
+        __any_sync(cuda::kAllLanes, wanted && !place.exists(p)) || s.request.fault != Fault::none;
     if (lane == 0) {
       shared.poisoned[stage] = poisoned;
       cuda::arrive_expecting(shared.full[stage], kStageBytes);
@@ -306,9 +323,10 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, false, 16> {
     }
     __syncwarp();
     if (offset < kKeys) {
-      const int2 box = shared.rope_to_load[lane] = {int(place.token / 8), wanted && place.exists(p) ? int(place.page) : -1};
-      cuda::copy_box(cuda::shared_address(shared.stages[stage]) + offset / 8 * kBandBytes, maps.values, {0, 0, box.x, box.y},
-                     shared.full[stage], l.policy);
+      const int2 box = shared.rope_to_load[lane] = {int(place.token / 8),
+                                                    wanted && place.exists(p) ? int(place.page) : -1};
+      cuda::copy_box(cuda::shared_address(shared.stages[stage]) + offset / 8 * kBandBytes, maps.values,
+                     {0, 0, box.x, box.y}, shared.full[stage], l.policy);
       cuda::prefetch_box(maps.rope, {0, 0, box.x, box.y});
     }
     if (s.empty() || p.page_size.quotient((step + 2) * kKeys - 1) >= ids.first_entry + 32) ids = seek(s);
@@ -338,22 +356,26 @@ void launch(const Params& p, const ManyRows& l, Gpu gpu) {
   const Maps maps{map(0, kValueDim), map(kValueDim, kRopeDim)};
   constexpr int kSharedBytes = sizeof(typename Block<kType, kValueDim>::Shared);
   static_assert(kSharedBytes <= 227 << 10);
-  cuda::launch<many_rows_kernel<kType, kValueDim>>({l.grid.blocks(), kThreads, kSharedBytes}, gpu, p, l, maps);
+  cuda::launch<many_rows_kernel<kType, kValueDim>>({l.grid.blocks(), kThreads, kSharedBytes}, gpu, p, l,
+                                                   maps);
 }
 
 }  // namespace
 
 bool has_many_rows(const Params& p) {
   const bool exact = p.value_dim == padded_value_dim(p) && p.head_dim == p.value_dim + kRopeDim;
-  const bool copyable = p.cache_aligned && p.cache_dtype == p.dtype && p.page_size.value % 8 == 0 && p.pages > 0;
+  const bool copyable =
+      p.cache_aligned && p.cache_dtype == p.dtype && p.page_size.value % 8 == 0 && p.pages > 0;
   // A batch that cannot be long is better off with smaller tiles, whose partial results are smaller too.
   const int64_t rows = p.max_q_len * p.group.value;
   const bool pays = rows > 32 && double(rows) * p.batch * p.max_keys > 1 << 21;
-  return !p.batch_invariant && p.tactic.wants_wgmma(pays) && exact && copyable && p.q_aligned && p.out_aligned;
+  return !p.batch_invariant && p.tactic.wants_wgmma(pays) && exact && copyable && p.q_aligned &&
+         p.out_aligned;
 }
 
 ManyRows choose_many_rows(const Params& p, int device) {
-  const int rows = p.max_q_len * p.group.value, tiles = ceil_div(rows, kRows), team_log2 = lesser(ceil_log2(tiles), 2);
+  const int rows = p.max_q_len * p.group.value, tiles = ceil_div(rows, kRows),
+            team_log2 = lesser(ceil_log2(tiles), 2);
   const int64_t units = int64_t{greater(p.batch, 1)} * ceil_div(tiles, 1 << team_log2);
   return {{{ceil_log2(kRows), team_log2, ceil_log2(kKeys), 3},
            {nullptr, lesser(rows, kRows) * p.value_dim / 8},
@@ -364,7 +386,8 @@ ManyRows choose_many_rows(const Params& p, int device) {
 }
 
 void attend_many_rows(const Params& p, const ManyRows& l, Gpu gpu) {
-  if (p.dtype == DType::f16) return p.value_dim == 256 ? launch<DType::f16, 256>(p, l, gpu) : launch<DType::f16, 512>(p, l, gpu);
+  if (p.dtype == DType::f16)
+    return p.value_dim == 256 ? launch<DType::f16, 256>(p, l, gpu) : launch<DType::f16, 512>(p, l, gpu);
   if (p.value_dim == 256) return launch<DType::bf16, 256>(p, l, gpu);
   launch<DType::bf16, 512>(p, l, gpu);
 }

@@ -4,7 +4,8 @@ namespace fi::attention::prefill {
 
 bool suits(const Params& p) {
   const auto aligned = [](const QueryView& x) {
-    return (reinterpret_cast<uintptr_t>(x.data) | x.request_stride | x.token_stride | x.head_stride) % 16 == 0;
+    return (reinterpret_cast<uintptr_t>(x.data) | x.request_stride | x.token_stride | x.head_stride) % 16 ==
+           0;
   };
   // Beyond a tile of rows, the decode kernel is too slow to be worth a trial.
   const int rows = p.max_q_len * p.group.value;
@@ -17,7 +18,10 @@ Launch choose(const Params& p, int device) {
   const int value_dim = HeadSizes::of(p).value, keys = step_keys(value_dim);
   const int box_keys = lesser(p.page_size.value & -p.page_size.value, keys);
   const bool may_split = !p.batch_invariant && p.max_keys > (2 * kLeastPartSteps - 1) * keys;
-  return {{{kRowsLog2, 0, ceil_log2(keys)}, {nullptr, may_split ? kRows * value_dim / 8 : 0}, Divisor(p.tactic.blocks(most_blocks(device), most_blocks(device))), 0},
+  return {{{kRowsLog2, 0, ceil_log2(keys)},
+           {nullptr, may_split ? kRows * value_dim / 8 : 0},
+           Divisor(p.tactic.blocks(most_blocks(device), most_blocks(device))),
+           0},
           p.cache_dtype == p.dtype && box_keys >= 8 ? box_keys : 0};
 }
 

@@ -14,7 +14,8 @@ __device__ __forceinline__ void copy_rows(uint32_t to, const char* rows, int byt
   const unsigned lane = threadIdx.x % 32, chunk = lane % 8;
 #pragma unroll 2
   for (unsigned row = lane / 8; row < 32; row += 4) {
-    const auto* from = reinterpret_cast<const char*>(__shfl_sync(cuda::kAllLanes, reinterpret_cast<uintptr_t>(rows), row));
+    const auto* from =
+        reinterpret_cast<const char*>(__shfl_sync(cuda::kAllLanes, reinterpret_cast<uintptr_t>(rows), row));
 #pragma unroll
     for (int i = 0; i < Tile::kCount; ++i) {
       cuda::copy_async(to + Tile::offset(row, chunk) + i * Tile::kPanelBytes, from + 16 * chunk + 128 * i,
@@ -60,7 +61,8 @@ __device__ __forceinline__ bool has_bad_data(const Params& p, const Segment& s) 
   for (int first = p.page_size.quotient(r.first_key) + threadIdx.x % 32; first <= last; first += 4 * 32) {
     uint2 ids[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) ids[i] = table_entry(p, table_row(p, s.index).data, lesser(first + 32 * i, last));
+    for (int i = 0; i < 4; ++i)
+      ids[i] = table_entry(p, table_row(p, s.index).data, lesser(first + 32 * i, last));
 #pragma unroll
     for (const uint2& id : ids) bad |= id.y || id.x >= uint32_t(p.pages);
   }
@@ -105,7 +107,8 @@ class CacheCopier {
   static constexpr int kStages = kValues ? C::kValueStages : C::kKeyStages;
 
  public:
-  __device__ CacheCopier(const Params& p, const Launch& l, const CUtensorMap& map, Shared<C>& shared, Tile* buffers, Handover<kStages>& ring)
+  __device__ CacheCopier(const Params& p, const Launch& l, const CUtensorMap& map, Shared<C>& shared,
+                         Tile* buffers, Handover<kStages>& ring)
       : p(p), l(l), map(map), shared(shared), buffers(buffers), ring(ring) {}
 
   __device__ __forceinline__ void operator()() {
@@ -151,11 +154,14 @@ class CacheCopier {
   }
 
   __device__ __forceinline__ uint2 look_up(int key) const { return attention::look_up(p, job->segment, key); }
-  __device__ __forceinline__ Place place(int key, uint2 ids) const { return Place::of(p, job->segment, key, ids); }
+  __device__ __forceinline__ Place place(int key, uint2 ids) const {
+    return Place::of(p, job->segment, key, ids);
+  }
 
   // Lane i finds box i. A page that does not exist gives zeros, and the verdict spoils its request.
   __device__ __forceinline__ void copy_by_boxes(int key, int steps) {
-    const int first_key = cuda::uniform(job->segment.request.first_key), length = cuda::uniform(job->segment.request.length);
+    const int first_key = cuda::uniform(job->segment.request.first_key),
+              length = cuda::uniform(job->segment.request.length);
     const int head = cuda::uniform(job->tile.kv_head);
     uint2 ids = look_up(key + lane * l.box_keys);
     each_step(steps, [&] {
@@ -164,7 +170,9 @@ class CacheCopier {
       if (!at.exists(p) || own + l.box_keys <= first_key) at.page = ~0u;
       ids = look_up(own + C::kKeys);
       // A box that reaches outside the request's keys may bring NaN. Masks remove it from K but not from V.
-      const auto cuts_box = [&](int edge) { return unsigned(edge - key) < C::kKeys && (edge & (l.box_keys - 1)); };
+      const auto cuts_box = [&](int edge) {
+        return unsigned(edge - key) < C::kKeys && (edge & (l.box_keys - 1));
+      };
       const bool at_edge = kValues && (cuts_box(first_key) || cuts_box(length));
       ring.await_empty(step);
       start_boxes(at, head, at_edge ? shared.edge_landed : ring.full[step % kStages]);
@@ -183,15 +191,16 @@ class CacheCopier {
       int2 boxes[kBoxes];
 #pragma unroll
       for (int i = 0; i < kBoxes; ++i) {
-        boxes[i] = {__shfl_sync(cuda::kAllLanes, int(own.token), first + i), __shfl_sync(cuda::kAllLanes, int(own.page), first + i)};
+        boxes[i] = {__shfl_sync(cuda::kAllLanes, int(own.token), first + i),
+                    __shfl_sync(cuda::kAllLanes, int(own.page), first + i)};
       }
       if (!cuda::elect()) return;
       if (first == 0) cuda::arrive_expecting(barrier, Tile::kBytes);
 #pragma unroll
       for (int i = 0; i < kBoxes * Tile::kCount; ++i) {
         const int box = i / Tile::kCount, panel = i % Tile::kCount;
-        cuda::copy_box_4d(buffer().address() + panel * Tile::kPanelBytes + 128 * (first + box) * l.box_keys, map,
-                          {64 * panel, boxes[box].x, head, boxes[box].y}, barrier);
+        cuda::copy_box_4d(buffer().address() + panel * Tile::kPanelBytes + 128 * (first + box) * l.box_keys,
+                          map, {64 * panel, boxes[box].x, head, boxes[box].y}, barrier);
       }
     };
     const bool in_fours = l.box_keys <= C::kKeys / 4;
@@ -205,7 +214,8 @@ class CacheCopier {
 #pragma unroll 1
     for (int chunk = 8 * clamp(first, 0, C::kKeys) + lane; chunk < 8 * clamp(end, 0, C::kKeys); chunk += 32) {
 #pragma unroll
-      for (int i = 0; i < Tile::kCount; ++i) reinterpret_cast<uint4*>(buffer().bytes + i * Tile::kPanelBytes)[chunk] = {};
+      for (int i = 0; i < Tile::kCount; ++i)
+        reinterpret_cast<uint4*>(buffer().bytes + i * Tile::kPanelBytes)[chunk] = {};
     }
   }
 

@@ -47,12 +47,14 @@ struct Jobs {
   FI_HD int mailboxes(const Params& p) const { return parts > 1 ? count(p) : 0; }
 
   // Keys start on a multiple of `key_alignment`, a power of two. `first_mailbox` is the request's.
-  FI_HD Job job(const Params& p, const Tiling& t, const Request& r, int index, unsigned number, int first_mailbox,
-                int key_alignment) const {
+  FI_HD Job job(const Params& p, const Tiling& t, const Request& r, int index, unsigned number,
+                int first_mailbox, int key_alignment) const {
     int section = p.kv_heads & -p.kv_heads;
     while (section > 1 && r.length - r.first_key > kSectionKeys / section) section /= 2;
-    const unsigned unit = number / parts, in_sections = unit / section, sections = in_sections / tiles_per_head;
-    const int tile = tiles_per_head - 1 - (in_sections - sections * tiles_per_head), first_row = tile << kRowsLog2;
+    const unsigned unit = number / parts, in_sections = unit / section,
+                   sections = in_sections / tiles_per_head;
+    const int tile = tiles_per_head - 1 - (in_sections - sections * tiles_per_head),
+              first_row = tile << kRowsLog2;
     Job job{{r, index}, {int(sections * section + (unit & (section - 1))), first_row, true}};
     job.parts = parts;
     job.part = number - unit * parts;
@@ -65,7 +67,8 @@ struct Jobs {
     const int begin = parts > 1 ? unsigned(job.part * steps) / parts : 0;
     const int end = parts > 1 ? unsigned((job.part + 1) * steps) / parts : steps;
     // A job without keys takes one step past the last, which writes its zeros.
-    job.first_key = begin < end ? first + (begin << t.keys_log2) : (r.length + key_alignment - 1) & -key_alignment;
+    job.first_key =
+        begin < end ? first + (begin << t.keys_log2) : (r.length + key_alignment - 1) & -key_alignment;
     job.steps = greater(end - begin, 1);
     return job;
   }

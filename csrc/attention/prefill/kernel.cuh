@@ -9,17 +9,13 @@ namespace fi::attention::prefill {
 
 template <class C>
 __global__ void __launch_bounds__(kThreads, 1)
-    prefill_kernel(const __grid_constant__ Params p, const __grid_constant__ Launch l, const __grid_constant__ Maps maps) {
+    prefill_kernel(const __grid_constant__ Params p, const __grid_constant__ Launch l,
+                   const __grid_constant__ Maps maps) {
   extern __shared__ __align__(1024) uint8_t memory[];
   Shared<C>& shared = *reinterpret_cast<Shared<C>*>(memory);
   const int warp = cuda::warp_index();
   if (threadIdx.x == 0) shared.init();
   if (threadIdx.x == 32 && l.box_keys) cuda::prefetch_map(maps.k), cuda::prefetch_map(maps.v);
-  if constexpr (C::kSumsWeights) {
-    const uint32_t pair = cuda::pack(C::kType, 0.25f, 0.25f);
-    if (const int row = threadIdx.x - 128; row >= 0 && row < C::kKeys) *reinterpret_cast<uint4*>(shared.quarters[0].bytes + C::Values::offset(row, 0)) = {pair, pair, pair, pair};
-    cuda::publish_to_tensor_cores();
-  }
   __syncthreads();
 
   if (warp < kFeedingWarps) {
@@ -57,11 +53,6 @@ void launch_config(const Params& p, const Launch& l, Gpu gpu) {
 template <DType kType>
 void launch(const Params& p, const Launch& l, Gpu gpu) {
   const int dim = HeadSizes::of(p).key;
-#define V(k, v, n) if (dim == k && cuda::knob(23, 0) == n) return launch_config<Config<kType, k, v, n>>(p, l, gpu);
-  if constexpr (kType == DType::bf16) {
-    V(64, 64, 32) V(64, 64, 33) V(64, 64, 36) V(64, 64, 38) V(64, 64, 44) V(64, 64, 48)
- V(128,128,32) V(128,128,33) V(128,128,40) V(128,128,48) V(192,128,32) V(192,128,48)
-  }
   if (dim == 64) return launch_config<Config<kType, 64, 64>>(p, l, gpu);
   if (dim == 128) return launch_config<Config<kType, 128, 128>>(p, l, gpu);
   if (dim == 192) return launch_config<Config<kType, 192, 128>>(p, l, gpu);

@@ -1,8 +1,8 @@
 // A math warpgroup: 64 rows of each job's tile.
 //
-// In each turn on the tensor cores a warpgroup forms the scores of one step and the values of the step before.
-// Its softmax then runs during the other warpgroup's turn, and has to fit in it: every cycle beyond that is
-// lost. The pipeline runs on from one job into the next.
+// In each turn on the tensor cores a warpgroup forms the scores of one step and the values of the step
+// before. Its softmax then runs during the other warpgroup's turn, and has to fit in it: every cycle beyond
+// that is lost. The pipeline runs on from one job into the next.
 #pragma once
 
 #include "attention/merge.cuh"
@@ -18,14 +18,14 @@ class Math {
   using Operand = cuda::Operand;
   // Named barriers. There is a turn for each warpgroup.
   static constexpr int kTurn = 1, kBoth = 3;
-  static constexpr bool kTurns = !(C::kVariant & 2);
 
  public:
-  __device__ __forceinline__ Math(const Params& p, const Launch& l, Shared<C>& shared, int warp) : p(p), l(l), shared(shared), warp(warp) {}
+  __device__ __forceinline__ Math(const Params& p, const Launch& l, Shared<C>& shared, int warp)
+      : p(p), l(l), shared(shared), warp(warp) {}
 
   __device__ __forceinline__ void operator()() {
     if (!begin_job()) return;
-    if (group == 1 && kTurns) cuda::arrive_at<256>(kTurn);
+    if (group == 1) cuda::arrive_at<256>(kTurn);
     float shrink[2];
     clear_sums();
     shared.k_ring.await_full(0);
@@ -53,7 +53,7 @@ class Math {
     start_values(values);
     cuda::await_products<0>();
     cuda::pin(sums);
-    if (group == 0 && kTurns) cuda::sync_warps<256>(kTurn);  // The turn that nobody took.
+    if (group == 0) cuda::sync_warps<256>(kTurn);  // The turn that nobody took.
     finish_job();
   }
 
@@ -71,10 +71,13 @@ class Math {
   KeyRange plain_keys;  // A step that starts in here needs no mask and no soft cap in any row of the warp.
   TileSoftmax softmax, finished;
   uint4 q[C::kHoldsQueries ? C::kKeyDim / 16 : 1], weights[C::kKeys / 16];
-  float scores[C::kKeys / 2], sums[C::kValueDim / 2 + 4 * C::kSumsWeights];
+  float scores[C::kKeys / 2], sums[C::kValueDim / 2];
 
-  // The lanes agree anyway. A vote tells the assembler so, which then keeps the operands in uniform registers.
-  static __device__ __forceinline__ bool voted(bool condition) { return C::kVariant & 32 ? __any_sync(cuda::kAllLanes, condition) : condition; }
+  // The lanes agree anyway. A vote tells the assembler so, which then keeps the operands in uniform
+  // registers.
+  static __device__ __forceinline__ bool voted(bool condition) {
+    return __any_sync(cuda::kAllLanes, condition);
+  }
 
   __device__ int row(int h) const { return 16 * warp + 8 * h + lane / 4; }
 
@@ -85,7 +88,8 @@ class Math {
     key = cuda::uniform(next->first_key), left = cuda::uniform(next->steps);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      visible[h] = visible_keys(p, next->segment.request, QueryRow::of(p, next->segment, next->tile, row(h)).token);
+      visible[h] =
+          visible_keys(p, next->segment.request, QueryRow::of(p, next->segment, next->tile, row(h)).token);
     }
     const int first = __reduce_max_sync(cuda::kAllLanes, visible[1].first);
     const int last = __reduce_min_sync(cuda::kAllLanes, visible[0].first + visible[0].count) - C::kKeys;
@@ -95,7 +99,8 @@ class Math {
     if constexpr (C::kHoldsQueries) {
 #pragma unroll
       for (int i = 0; i < C::kKeyDim / 16; ++i) {
-        q[i] = cuda::load_matrices<false>(shared.q.address() + C::Queries::offset(16 * warp + lane % 16, 2 * i + lane / 16));
+        q[i] = cuda::load_matrices<false>(shared.q.address() +
+                                          C::Queries::offset(16 * warp + lane % 16, 2 * i + lane / 16));
       }
       shared.q_ring.release(job);
     }
@@ -105,7 +110,7 @@ class Math {
   __device__ __forceinline__ void find_operands(unsigned turn) {
     keys = Operand::at(shared.k[turn % C::kKeyStages].address(), 1024);
     const uint32_t stage = shared.v[(turn - 1) % C::kValueStages].address();
-    values = Operand::at(stage, 1024, C::kSumsWeights ? shared.quarters[0].address() - stage : C::Values::kPanelBytes);
+    values = Operand::at(stage, 1024, C::Values::kPanelBytes);
   }
 
   __device__ __forceinline__ void start_scores(const Operand& keys) {
@@ -116,7 +121,8 @@ class Math {
       if constexpr (C::kHoldsQueries) {
         cuda::wgmma<C::kType, false>(scores, q[i], keys + C::Keys::slice_offset(i), i > 0);
       } else {
-        cuda::wgmma<C::kType, false>(scores, queries + C::Queries::slice_offset(i), keys + C::Keys::slice_offset(i), i > 0);
+        cuda::wgmma<C::kType, false>(scores, queries + C::Queries::slice_offset(i),
+                                     keys + C::Keys::slice_offset(i), i > 0);
       }
     }
     cuda::commit_products();
@@ -125,17 +131,18 @@ class Math {
   __device__ __forceinline__ void start_values(const Operand& values) {
     cuda::begin_products();
 #pragma unroll
-    for (int i = 0; i < C::kKeys / 16; ++i) cuda::wgmma<C::kType, true>(sums, weights[i], values + 16 * 128 * i, true);
+    for (int i = 0; i < C::kKeys / 16; ++i)
+      cuda::wgmma<C::kType, true>(sums, weights[i], values + 16 * 128 * i, true);
     cuda::commit_products();
   }
 
   __device__ __forceinline__ void take_turn() {
     shared.k_ring.await_full(step);
-    if (kTurns) cuda::sync_warps<256>(kTurn + group);
+    cuda::sync_warps<256>(kTurn + group);
     start_scores(keys);
     shared.v_ring.await_full(step - 1);
     start_values(values);
-    if (kTurns) cuda::arrive_at<256>(kTurn + 1 - group);
+    cuda::arrive_at<256>(kTurn + 1 - group);
     find_operands(step + 1);
     cuda::await_products<1>();
     release_keys();
@@ -150,7 +157,9 @@ class Math {
     do {
       take_turn();
       if (__builtin_expect(voted(!plain_keys.contains(key)), 0)) return false;
-      if (!softmax.try_to_weigh<C::kType, C::kVariant>(scores, factor, [&](int i, uint4 operand) { weights[i] = operand; })) return false;
+      if (!softmax.try_to_weigh<C::kType, C::kPacesWeights>(
+              scores, factor, [&](int i, uint4 operand) { weights[i] = operand; }))
+        return false;
       key += C::kKeys;
     } while (voted(left > 0));
     return true;
@@ -178,7 +187,6 @@ class Math {
     shared.verdict_ring.await_full(job - 1);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      if constexpr (C::kSumsWeights) finished.weight[h] = sums[C::kValueDim / 2 + 2 * h];
       finished.weight[h] = done.poisoned ? NAN : cuda::lanes_sum(finished.weight[h], 1, 4);
     }
     cuda::uniform(done.parts) == 1 ? write(done) : share(done);
@@ -188,7 +196,7 @@ class Math {
 
   __device__ __forceinline__ void clear_sums() {
 #pragma unroll
-    for (int i = 0; i < C::kValueDim / 2 + 4 * C::kSumsWeights; ++i) sums[i] = 0;
+    for (int i = 0; i < C::kValueDim / 2; ++i) sums[i] = 0;
   }
 
   // Rows pass through shared memory, 64 columns at a time, to leave in whole lines.
@@ -197,7 +205,8 @@ class Math {
     char* rows[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const Destination to = Destination::of(p, done.segment, QueryRow::of(p, done.segment, done.tile, row(h)));
+      const Destination to =
+          Destination::of(p, done.segment, QueryRow::of(p, done.segment, done.tile, row(h)));
       scale[h] = to.conclude(finished.reference[h], finished.weight[h], lane % 4 == 0);
       rows[h] = to.out;
     }
@@ -208,14 +217,18 @@ class Math {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float* x = sums + first / 2 + 8 * i;
-        const auto pair = [&](int j) { return cuda::pack(C::kType, x[2 * j] * scale[j % 2], x[2 * j + 1] * scale[j % 2]); };
-        cuda::store_matrices(buffer.address() + buffer.offset(lane % 16, 2 * i + lane / 16), {pair(0), pair(1), pair(2), pair(3)});
+        const auto pair = [&](int j) {
+          return cuda::pack(C::kType, x[2 * j] * scale[j % 2], x[2 * j + 1] * scale[j % 2]);
+        };
+        cuda::store_matrices(buffer.address() + buffer.offset(lane % 16, 2 * i + lane / 16),
+                             {pair(0), pair(1), pair(2), pair(3)});
       }
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int h = i / 2, chunk = i % 2 * 4 + lane % 4, column = first + 8 * chunk;
-        const uint4 x = *reinterpret_cast<const uint4*>(buffer.bytes + buffer.offset(8 * h + lane / 4, chunk));
+        const uint4 x =
+            *reinterpret_cast<const uint4*>(buffer.bytes + buffer.offset(8 * h + lane / 4, chunk));
         if (rows[h] && column < p.value_dim) __stcg(reinterpret_cast<uint4*>(rows[h] + 2 * column), x);
       }
     }
@@ -234,11 +247,14 @@ class Math {
       }
     }
     const int thread = 32 * warp + lane;
-    const bool last = thread != 0 || atomicInc(counters.handshake(done.first_mailbox / 2), done.parts - 1) == done.parts - 1;
+    const bool last = thread != 0 ||
+                      atomicInc(counters.handshake(done.first_mailbox / 2), done.parts - 1) == done.parts - 1;
     if (!cuda::all_threads<256>(kBoth, last)) return;
     const int rows = lesser(done.segment.request.q_len * p.group.value - done.tile.first_row, kRows);
-    merge_items<256, Items>(p, counters, {done.parts, done.first_mailbox, done.first_mailbox, 1}, 0, rows * Items::kPerRow, thread,
-                            [&](int i) { return Destination::of(p, done.segment, QueryRow::of(p, done.segment, done.tile, i)); });
+    merge_items<256, Items>(
+        p, counters, {done.parts, done.first_mailbox, done.first_mailbox, 1}, 0, rows * Items::kPerRow,
+        thread,
+        [&](int i) { return Destination::of(p, done.segment, QueryRow::of(p, done.segment, done.tile, i)); });
   }
 };
 

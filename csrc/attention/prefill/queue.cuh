@@ -31,7 +31,9 @@ class Queue {
       const int end = jobs_before + cuda::lanes_scan(jobs.count(p)), first = end - jobs.count(p);
       const int mailboxes_end = mailboxes_before + cuda::lanes_scan(jobs.mailboxes(p));
       const bool mine = first <= number && number < end;
-      if (mine) slot = jobs.job(p, t, request, window + lane, number - first, mailboxes_end - jobs.mailboxes(p), greater(l.box_keys, 1));
+      if (mine)
+        slot = jobs.job(p, t, request, window + lane, number - first, mailboxes_end - jobs.mailboxes(p),
+                        greater(l.box_keys, 1));
       if (__any_sync(cuda::kAllLanes, mine)) return true;
       jobs_before = __shfl_sync(cuda::kAllLanes, end, 31);
       mailboxes_before = __shfl_sync(cuda::kAllLanes, mailboxes_end, 31);
@@ -49,7 +51,8 @@ class Queue {
   __device__ __forceinline__ int count() const {
     int jobs = 0;
 #pragma unroll 1
-    for (int index = lane; index < p.requests(); index += 32) jobs += Jobs::of(p, t, read_request(p, index), part_steps).count(p);
+    for (int index = lane; index < p.requests(); index += 32)
+      jobs += Jobs::of(p, t, read_request(p, index), part_steps).count(p);
     return __reduce_add_sync(cuda::kAllLanes, jobs);
   }
 
@@ -61,7 +64,9 @@ class Queue {
   Request request;
   int part_steps, window, jobs_before, mailboxes_before;
 
-  __device__ __forceinline__ Request request_at(int index) const { return index < p.requests() ? read_request(p, index) : Request{}; }
+  __device__ __forceinline__ Request request_at(int index) const {
+    return index < p.requests() ? read_request(p, index) : Request{};
+  }
 };
 
 // The block's first job is the one with its own number, and is first guessed ahead of the dependency wait.

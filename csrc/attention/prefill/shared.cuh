@@ -9,7 +9,6 @@ namespace fi::attention::prefill {
 
 constexpr int kMathWarps = 8, kFeedingWarps = 4, kThreads = 32 * (kMathWarps + kFeedingWarps), kJobSlots = 4;
 
-
 // A tile is cut into panels of 64 columns, whose rows are 128 swizzled bytes.
 template <int kTileRows, int kColumns>
 struct Panels {
@@ -47,16 +46,16 @@ struct Handover {
   }
 };
 
-template <DType kDataType, int kPaddedKeyDim, int kPaddedValueDim, int kV = 0>
+template <DType kDataType, int kPaddedKeyDim, int kPaddedValueDim>
 struct Config {
-  static constexpr int kVariant = kV;
   static constexpr DType kType = kDataType;
   static constexpr int kKeyDim = kPaddedKeyDim, kValueDim = kPaddedValueDim;
   static constexpr int kKeys = step_keys(kValueDim), kValueStages = kKeyDim == 64 ? 4 : 2;
   static constexpr int kKeyStages = kKeyDim == 128 ? 3 : kValueStages;
   // Where the registers allow it, q goes there. That frees its buffer for the next job's at once.
   static constexpr bool kHoldsQueries = kKeyDim <= 128;
-  static constexpr bool kSumsWeights = kV & 4;
+  // With such small heads the exponentials set the pace, and not the tensor cores.
+  static constexpr bool kPacesWeights = kKeyDim == 64;
   using Queries = Panels<kRows, kKeyDim>;
   using Keys = Panels<kKeys, kKeyDim>;
   using Values = Panels<kKeys, kValueDim>;
@@ -67,7 +66,6 @@ struct Shared {
   typename C::Queries q;
   typename C::Keys k[C::kKeyStages];
   typename C::Values v[C::kValueStages];
-  Panels<C::kSumsWeights ? C::kKeys : 8, 64> quarters[1];
   Panels<16, 64> out[kMathWarps];
   Job jobs[kJobSlots], guess;
   Handover<kJobSlots> job_ring, verdict_ring;  // The second is never waited on to be empty.
