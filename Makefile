@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+STREAM_RANKS := test/test_allreduce_streams.py
 CSRC = $(shell find csrc test -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: build test demo lint format
+.PHONY: build test test-gpu sanitize demo lint format
 
 .venv/installed: requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -15,6 +16,19 @@ build: .venv/installed
 
 test: build
 	$(BIN)/python -m pytest $(ARGS)
+
+test-gpu: export FI_REQUIRE_GPU = 1
+test-gpu: build
+	$(BIN)/python -m pytest -m "cuda and not multi_gpu" -n 12 --dist worksteal --ignore $(STREAM_RANKS)
+	$(BIN)/python -m pytest $(STREAM_RANKS)
+
+# Without torch's cache, each tensor is an allocation whose bounds the tools know.
+sanitize: export FI_REQUIRE_GPU = 1
+sanitize: export PYTORCH_NO_CUDA_MEMORY_CACHING = 1
+sanitize: build
+	for tool in memcheck racecheck synccheck initcheck; do \
+	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BIN)/python -m pytest -m "cuda and sanitize" || exit; \
+	done
 
 demo: build
 	$(BIN)/python examples/generate.py $(ARGS)
