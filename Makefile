@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 STREAM_RANKS := test/test_allreduce_streams.py
 CSRC = $(shell find csrc test -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+sanitized = compute-sanitizer --tool $(1) --error-exitcode 1 $(BIN)/python -m pytest -m "cuda and sanitize"
 
 .PHONY: build test test-gpu sanitize demo lint format
 
@@ -26,9 +27,11 @@ test-gpu: build
 sanitize: export FI_REQUIRE_GPU = 1
 sanitize: export PYTORCH_NO_CUDA_MEMORY_CACHING = 1
 sanitize: build
-	for tool in memcheck racecheck synccheck initcheck; do \
-	  compute-sanitizer --tool $$tool --error-exitcode 1 $(BIN)/python -m pytest -m "cuda and sanitize" || exit; \
-	done
+	$(call sanitized,memcheck)
+	$(call sanitized,initcheck)
+	FI_FOR_RACECHECK=1 $(MAKE) build
+	$(call sanitized,racecheck)
+	$(MAKE) build
 
 demo: build
 	$(BIN)/python examples/generate.py $(ARGS)

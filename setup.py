@@ -28,6 +28,7 @@ NVCC_FLAGS = [
     "-Xptxas=--warn-on-spills",
     "--compress-mode=size",
 ]
+FOR_RACECHECK = os.environ.get("FI_FOR_RACECHECK") == "1"
 DEFAULT_ARCHITECTURES = "8.0+PTX 9.0"
 HOPPER = "sm_90a"
 HOPPER_ONLY = ("attention/prefill/*", "attention/mla/many_rows.cu")
@@ -84,6 +85,7 @@ def ninja_file(nvcc: str | None) -> str:
     if nvcc:
         compilers["cpp"].append("-DFI_WITH_CUDA")
         compilers["cu"] = [nvcc, *COMMON_FLAGS, *NVCC_FLAGS] + ["-DFI_WITH_HOPPER"] * (HOPPER in codes)
+        compilers["cu"] += ["-DFI_FOR_RACECHECK"] * FOR_RACECHECK
         root = toolkit_root(nvcc)
         libraries += [f"-L{root / 'lib64'}", f"-L{root / 'lib'}", "-lcudart_static", "-lrt", "-lpthread"]
 
@@ -115,7 +117,7 @@ class BuildKernels(build_ext):
         if nvcc is None:
             print("torch_fi_ops: no nvcc, so this build has CPU kernels only", file=sys.stderr)
         # Not `build_temp`, which pip makes afresh for each editable install.
-        folder = SOURCES.parent / "build" / ("cuda" if nvcc else "cpu")
+        folder = SOURCES.parent / "build" / ("racecheck" if FOR_RACECHECK else "cuda" if nvcc else "cpu")
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "build.ninja").write_text(ninja_file(nvcc))
         jobs = os.environ.get("MAX_JOBS", str(os.cpu_count()))

@@ -15,7 +15,7 @@ class RollCall {
  public:
   // For one thread, before a barrier.
   __device__ void init() {
-    answered.init(2);
+    answered.init_for_warps(1, 1);
     any_adopted = false;
   }
 
@@ -39,7 +39,7 @@ class RollCall {
       if (__any_sync(cuda::kAllLanes, mine) && lane == 0) any_adopted = true;
       __syncwarp();
     }
-    if (lane == 0) answered.arrive();
+    answered.arrive_as_warp(lane == 0);
   }
 
   // For one thread of another warp.

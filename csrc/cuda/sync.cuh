@@ -7,6 +7,14 @@ namespace fi::cuda {
 
 constexpr unsigned kAllLanes = 0xffffffff;
 
+// racecheck misses two kinds of ordering, so the build that is made for it does without them: one lane that
+// arrives for its warp after a `__syncwarp`, and a `barrier.sync` that a warp reaches in parts.
+#ifdef FI_FOR_RACECHECK
+constexpr bool kForRacecheck = true;
+#else
+constexpr bool kForRacecheck = false;
+#endif
+
 // Until this returns, the previous kernel may still be running: write nothing, and trust no value read.
 __device__ __forceinline__ void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
@@ -34,7 +42,13 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 }
 
 // `__syncthreads`, for warps that may reach it at different places in the code.
-__device__ __forceinline__ void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
+__device__ __forceinline__ void sync_block() {
+  if constexpr (kForRacecheck) {
+    __syncthreads();
+  } else {
+    asm volatile("barrier.sync 0;" ::: "memory");
+  }
+}
 
 // `__syncthreads` for some of a block's warps. Barrier 0 is the whole block's.
 template <int kThreads>
@@ -66,6 +80,17 @@ struct Barrier {
 
   __device__ void init(int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+  __device__ void init_for_warps(int warps, int threads = 0) {
+    init(warps * (kForRacecheck ? 32 : 1) + threads);
+  }
+  // For a whole warp, after a `__syncwarp`. One lane `leads`.
+  __device__ void arrive_as_warp(bool leads) {
+    if (leads || kForRacecheck) arrive();
+  }
+  // The same, where the leader arrives by other means.
+  __device__ void follow(bool leads) {
+    if (!leads && kForRacecheck) arrive();
   }
   __device__ void arrive() {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");

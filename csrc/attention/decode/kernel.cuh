@@ -56,7 +56,7 @@ class Block : StreamingBlock<kThreads, typename C::Items, C::kInvariant> {
     if (warp == 2 * kPipes - 2) {
       static_assert(kPipes * kMaxStages == 32);
       shared.rings[lane / kMaxStages].full[lane % kMaxStages].init(32);
-      shared.rings[lane / kMaxStages].empty[lane % kMaxStages].init(1);
+      shared.rings[lane / kMaxStages].empty[lane % kMaxStages].init_for_warps(1);
     }
     // The loaders are done first and have their addresses ready when the mail comes, so they merge first.
     this->run(32 * kPipes, [&](Segment& s) {
@@ -109,7 +109,7 @@ class Block : StreamingBlock<kThreads, typename C::Items, C::kInvariant> {
           accumulator.add_stage(p, cuda::shared_address(stage(pipe, at.stage)), key);
           __syncwarp();
           if (key == stop) break;
-          if (lane == 0) ring.empty[at.stage].arrive();
+          ring.empty[at.stage].arrive_as_warp(lane == 0);
           at.advance(l.stages);
         }
         // The last stage is held back to carry the results from warp to warp.
@@ -117,7 +117,7 @@ class Block : StreamingBlock<kThreads, typename C::Items, C::kInvariant> {
         cuda::sync_warps<32 * kPipes>(2);
         finish(part, count, at.stage, first_leaf, stop == last_key);
         cuda::sync_warps<32 * kPipes>(2);
-        if (lane == 0) ring.empty[at.stage].arrive();
+        ring.empty[at.stage].arrive_as_warp(lane == 0);
         at.advance(l.stages);
         if (stop == last_key) break;
         key += 1 << t.keys_log2;

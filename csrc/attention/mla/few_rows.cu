@@ -280,7 +280,7 @@ class Block : StreamingBlock<C::kThreads, typename C::Items, C::kInvariant> {
   __device__ __forceinline__ void operator()() {
     if (warp == kMathWarps && lane < kMaxStages) {
       shared.ring.full[lane].init(32 * C::kLoaderWarps);
-      shared.ring.empty[lane].init(kMathWarps);
+      shared.ring.empty[lane].init_for_warps(kMathWarps);
     }
     this->run(32 * kMathWarps, [&](Segment& s) {
       if (warp < kMathWarps) return compute(s);
@@ -336,7 +336,7 @@ class Block : StreamingBlock<C::kThreads, typename C::Items, C::kInvariant> {
       shared.ring.full[at.stage].wait(at.parity);
       accumulator.add_stage(cuda::shared_address(stages + at.stage * C::Stage::kBytes), key);
       __syncwarp();
-      if (lane == 0) shared.ring.empty[at.stage].arrive();
+      shared.ring.empty[at.stage].arrive_as_warp(lane == 0);
       at.advance(l.stages);
     }
   }

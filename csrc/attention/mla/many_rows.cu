@@ -58,8 +58,8 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, false, 16> {
       if (lane < kRopeStages) shared.rope_full[lane].init(1);
       if (lane == 0) shared.rope_pending = false;
       shared.full[lane].init(1);
-      shared.weighed[lane].init(4);
-      shared.empty[lane].init(8);
+      shared.weighed[lane].init_for_warps(4);
+      shared.empty[lane].init_for_warps(8);
       cuda::publish_to_tensor_cores();
     }
     if (warp < 4) {
@@ -120,7 +120,7 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, false, 16> {
         // Handing over the previous stage only now makes its product run during this one's softmax.
         cuda::await_products<1>();
         __syncwarp();
-        if (owed >= 0 && cuda::elect()) shared.weighed[owed].arrive();
+        if (owed >= 0) shared.weighed[owed].arrive_as_warp(cuda::elect());
         if (shared.poisoned[at.stage]) softmax.weight[0] = softmax.weight[1] = NAN;
         cuda::await_products<0>();
         cuda::pin(scores);
@@ -151,7 +151,7 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, false, 16> {
         }
         cuda::publish_to_tensor_cores();
         __syncwarp();
-        if (lane == 0) shared.weighed[owed].arrive();
+        shared.weighed[owed].arrive_as_warp(lane == 0);
       }
       s = parked;
     } while (this->advance(s));
@@ -239,7 +239,7 @@ class Block : Persistent<kThreads, TileItems<kValueDim>, false, 16> {
         cuda::await_products<0>();
         cuda::pin(sums);
         __syncwarp();
-        if (lane == 0) shared.empty[at.stage].arrive();
+        shared.empty[at.stage].arrive_as_warp(lane == 0);
         if (warp == kCopyingWarp) {
           shared.empty[at.stage].wait(at.parity);
           copy_next(at.stage, rope_stage, ids);

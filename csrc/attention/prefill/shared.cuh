@@ -31,7 +31,7 @@ struct Handover {
 
   __device__ void init(int readers) {
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) full[i].init(1), empty[i].init(readers);
+    for (int i = 0; i < kSize; ++i) full[i].init_for_warps(1), empty[i].init_for_warps(readers);
   }
   __device__ void await_full(unsigned n) { full[n % kSize].wait(n / kSize % 2); }
   __device__ void await_empty(unsigned n) { empty[n % kSize].wait(~(n / kSize) % 2); }
@@ -42,7 +42,7 @@ struct Handover {
  private:
   static __device__ void arrive(cuda::Barrier& barrier) {
     __syncwarp();
-    if (cuda::elect()) barrier.arrive();
+    barrier.arrive_as_warp(cuda::elect());
   }
 };
 
@@ -77,7 +77,7 @@ struct Shared {
   __device__ void init() {
     job_ring.init(kMathWarps + kFeedingWarps - 1);
     q_ring.init(kMathWarps), k_ring.init(kMathWarps), v_ring.init(kMathWarps);
-    verdict_ring.init(1), guessed.init(1), job_wanted.init(1), edge_landed.init(1);
+    verdict_ring.init(1), guessed.init(1), job_wanted.init(1), edge_landed.init_for_warps(1);
     cuda::publish_to_tensor_cores();
   }
 
