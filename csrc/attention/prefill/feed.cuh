@@ -7,46 +7,50 @@
 
 namespace fi::attention::prefill {
 
-// Copies 32 rows of 16-bit elements, of which lane i knows the i-th. A null row, and the bytes from `bytes`
-// on, become zeros.
-template <class Tile>
+// Copies 32 rows, of which lane i knows the i-th. A null row, and the bytes from `bytes` on, become zeros.
+// FP8 goes to every other chunk, which leaves the room to widen it in place.
+template <class Tile, int kElementBytes = 2>
 __device__ __forceinline__ void copy_rows(uint32_t to, const char* rows, int bytes) {
-  const unsigned lane = threadIdx.x % 32, chunk = lane % 8;
+  constexpr int kLanes = 4 * kElementBytes;  // To a row.
+  const unsigned lane = threadIdx.x % 32, chunk = lane % kLanes;
 #pragma unroll 2
-  for (unsigned row = lane / 8; row < 32; row += 4) {
+  for (unsigned row = lane / kLanes; row < 32; row += 32 / kLanes) {
     const auto* from =
         reinterpret_cast<const char*>(__shfl_sync(cuda::kAllLanes, reinterpret_cast<uintptr_t>(rows), row));
 #pragma unroll
     for (int i = 0; i < Tile::kCount; ++i) {
-      cuda::copy_async(to + Tile::offset(row, chunk) + i * Tile::kPanelBytes, from + 16 * chunk + 128 * i,
-                       !from || 16 * chunk + 128 * i >= bytes);
+      const unsigned at = 16 * chunk + 16 * kLanes * i;
+      cuda::copy_async(to + Tile::offset(row, chunk * (8 / kLanes)) + i * Tile::kPanelBytes, from + at,
+                       !from || at >= bytes);
     }
   }
 }
 
-// The same for rows of FP8, which it widens.
-template <class Tile, DType kType>
-__device__ __forceinline__ void widen_rows(uint8_t* to, const char* rows, int bytes) {
-  const unsigned lane = threadIdx.x % 32, quarter = lane % 4;
+// Each lane widens the FP8 that it copied itself.
+template <DType kType, class Tile>
+__device__ __forceinline__ void widen_in_place(Tile& tile) {
+  constexpr int kAtomBytes = 1024, kBatch = 4;
   const auto widen = [](uint32_t pair) {
     const uint32_t halves = cuda::widen_e4m3(pair);
     const float2 x = cuda::unpack(DType::f16, halves);
     return kType == DType::f16 ? halves : cuda::pack(kType, x.x, x.y);
   };
+  const auto widen_words = [&](uint32_t a, uint32_t b) {
+    return uint4{widen(a), widen(a >> 16), widen(b), widen(b >> 16)};
+  };
+  const unsigned lane = threadIdx.x % 32;
 #pragma unroll 1
-  for (int at = 16 * quarter; at < 64 * Tile::kCount; at += 64) {
-    uint4 raw[4];
+  for (int at = Tile::offset(lane / 4, lane % 4 * 2); at < Tile::kBytes; at += kBatch * kAtomBytes) {
+    const auto chunk = [&](int atom, int half) {
+      return reinterpret_cast<uint4*>(tile.bytes + (at ^ 16 * half) + atom * kAtomBytes);
+    };
+    uint4 raw[kBatch];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const auto* from = reinterpret_cast<const char*>(
-          __shfl_sync(cuda::kAllLanes, reinterpret_cast<uintptr_t>(rows), 8 * i + lane / 4));
-      raw[i] = from && at < bytes ? __ldcg(reinterpret_cast<const uint4*>(from + at)) : uint4{};
-    }
+    for (int i = 0; i < kBatch; ++i) raw[i] = *chunk(i, 0);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const uint32_t a = i % 2 ? raw[i / 2].z : raw[i / 2].x, b = i % 2 ? raw[i / 2].w : raw[i / 2].y;
-      *reinterpret_cast<uint4*>(to + Tile::offset(lane / 4, at / 8 + i % 2) + i / 2 * 1024) = {
-          widen(a), widen(a >> 16), widen(b), widen(b >> 16)};
+    for (int i = 0; i < kBatch; ++i) {
+      *chunk(i, 0) = widen_words(raw[i].x, raw[i].y);
+      *chunk(i, 1) = widen_words(raw[i].z, raw[i].w);
     }
   }
 }
@@ -113,7 +117,7 @@ class CacheCopier {
 
   __device__ __forceinline__ void operator()() {
     if (l.box_keys == 0) {
-      each_job([&](int key, int steps) { each_step(steps, [&] { copy_by_rows(key), key += C::kKeys; }); });
+      each_job([&](int key, int steps) { copy_by_rows(key, steps); });
     } else {
       each_job([&](int key, int steps) { copy_by_boxes(key, steps); });
     }
@@ -194,7 +198,9 @@ class CacheCopier {
         boxes[i] = {__shfl_sync(cuda::kAllLanes, int(own.token), first + i),
                     __shfl_sync(cuda::kAllLanes, int(own.page), first + i)};
       }
-      if (!cuda::elect()) return;
+      const bool leads = cuda::elect();
+      if (first == 0) barrier.follow(leads);
+      if (!leads) return;
       if (first == 0) cuda::arrive_expecting(barrier, Tile::kBytes);
 #pragma unroll
       for (int i = 0; i < kBoxes * Tile::kCount; ++i) {
@@ -219,25 +225,37 @@ class CacheCopier {
     }
   }
 
-  __device__ __forceinline__ void copy_by_rows(int key) const {
+  // Lane i finds row i of every 32. The next step's pages are looked up while this one's rows travel.
+  __device__ __forceinline__ void copy_by_rows(int key, int steps) {
+    constexpr int kGroups = C::kKeys / 32;
     const int bytes = (kValues ? p.value_dim : p.head_dim) * size_of(p.cache_dtype);
-    uint2 ids = look_up(key += lane);
-    ring.await_empty(step);
-#pragma unroll 1
-    for (int first = 0; first < C::kKeys; first += 32, key += 32) {
-      const Place at = place(key, ids);
-      const bool wanted = at.exists(p) && key >= job->segment.request.first_key;
-      const char* row = wanted ? (kValues ? p.v : p.k).at(at.page, at.token, job->tile.kv_head) : nullptr;
-      if (first + 32 < C::kKeys) ids = look_up(key + 32);
-      if (p.cache_dtype == DType::e4m3) {
-        widen_rows<Tile, C::kType>(buffer().bytes + 128 * first, row, bytes);
-      } else {
-        copy_rows<Tile>(buffer().address() + 128 * first, row, bytes);
+    const bool fp8 = p.cache_dtype == DType::e4m3;
+    uint32_t pages[kGroups];
+    const auto look_up_step = [&] {
+      uint2 ids[kGroups];
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i) ids[i] = look_up(key + 32 * i);
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i) pages[i] = place(key + 32 * i, ids[i]).page;
+    };
+    key += lane;
+    look_up_step();
+    each_step(steps, [&] {
+      ring.await_empty(step);
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i, key += 32) {
+        const Place at = place(key, {pages[i], 0});
+        const bool wanted = at.exists(p) && key >= job->segment.request.first_key;
+        const char* row = wanted ? (kValues ? p.v : p.k).at(at.page, at.token, job->tile.kv_head) : nullptr;
+        const uint32_t to = buffer().address() + 128 * 32 * i;
+        fp8 ? copy_rows<Tile, 1>(to, row, bytes) : copy_rows<Tile>(to, row, bytes);
       }
-    }
-    cuda::await_copies();
-    cuda::publish_to_tensor_cores();
-    ring.fill(step);
+      look_up_step();
+      cuda::await_copies();
+      if (fp8) widen_in_place<C::kType>(buffer());
+      cuda::publish_to_tensor_cores();
+      ring.fill(step);
+    });
   }
 };
 
