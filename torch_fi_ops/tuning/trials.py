@@ -85,7 +85,7 @@ class Problem:
 
     def trials(self, l2_bytes: int) -> list[Callable[..., Any]]:
         """Launches, each on other keys, that take `tactic` and allocate nothing."""
-        shared = self._inputs | self._queries() | {"workspace": Workspace(self.device)}
+        shared: dict[str, Any] = self._inputs | self._queries() | {"workspace": Workspace(self.device)}
         if "kv_starts" in shared:
             shared["kv_starts"] = shared["kv_starts"][self._requests]
         sets = self._paged_keys(l2_bytes) if self._caches else self._ragged_keys(l2_bytes)
@@ -138,6 +138,6 @@ def _row_bytes(x: Tensor) -> int:
 
 def _random_like(x: Tensor, rows: int) -> Tensor:
     """That many rows, laid out in x's order. It leaves the caller's random numbers as they were."""
-    order = sorted(range(x.dim()), key=lambda dim: (dim == x.dim() - 1, -x.stride(dim)))
+    order = sorted(range(x.dim()), key=lambda dim: (dim == x.dim() - 1, -x.stride()[dim]))
     result = torch.empty_permuted((rows, *x.shape[1:]), order, dtype=x.dtype, device=x.device)
     return result.copy_(torch.randn(x.shape[1:], generator=torch.Generator()))
