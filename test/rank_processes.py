@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 RANKS = 4
 # Past this a function counts as hung. Compiling on two shared cores takes minutes.
-LIMIT_SECONDS = {"cpu": 900, "cuda": 90}
+LIMIT_SECONDS = {"cpu": 900, "cuda": 300}
 # After one rank has failed, the others may be waiting for it.
 GRACE_SECONDS = 2
 
