@@ -58,8 +58,9 @@ class Persistent {
       } else if (!work(s)) {
         continue;
       }
-      if (!roll_call.may_wait()) return;
-      merge(s, block, threadIdx.x - first_merger + (threadIdx.x < first_merger ? kThreads : 0));
+      if (adopting || roll_call.may_wait()) {
+        merge(s, block, threadIdx.x - first_merger + (threadIdx.x < first_merger ? kThreads : 0));
+      }
       block = roll_call.next_adopted(adopting ? block + 1 : 0);
       if (block < 0) return;
       adopting = true;

@@ -10,6 +10,7 @@ namespace fi::attention {
 // Blocks post before they wait, so a block may wait once all have started. The last to start tells the
 // others, each through a two-party counter that wraps back to zero. A block that tires of waiting for
 // that word counts first and leaves, which frees its place, and the last starter takes over its duties.
+// Its listener may tire before its own word is out, and then it takes over from itself too.
 // The struct is in shared memory.
 class RollCall {
  public:
