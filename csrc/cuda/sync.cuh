@@ -7,8 +7,8 @@ namespace fi::cuda {
 
 constexpr unsigned kAllLanes = 0xffffffff;
 
-// racecheck misses two kinds of ordering, so the build that is made for it does without them: one lane that
-// arrives for its warp after a `__syncwarp`, and a `barrier.sync` that a warp reaches in parts.
+// racecheck does not see that one lane can arrive for its warp after a `__syncwarp`. In the build that is
+// made for it, every lane arrives.
 #ifdef FI_FOR_RACECHECK
 constexpr bool kForRacecheck = true;
 #else
@@ -42,13 +42,7 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 }
 
 // `__syncthreads`, for warps that may reach it at different places in the code.
-__device__ __forceinline__ void sync_block() {
-  if constexpr (kForRacecheck) {
-    __syncthreads();
-  } else {
-    asm volatile("barrier.sync 0;" ::: "memory");
-  }
-}
+__device__ __forceinline__ void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 // `__syncthreads` for some of a block's warps. Barrier 0 is the whole block's.
 template <int kThreads>
