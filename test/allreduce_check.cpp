@@ -3,31 +3,17 @@
 // The routes, the order of a block's steps and the turn counter are the kernels' own code. Blocks of all
 // ranks take their steps in a random order, in which one rank is slow, and a step that lacks a packet is put
 // off.
-#include <cstdio>
-#include <cstdlib>
 #include <deque>
 #include <map>
-#include <random>
 #include <vector>
 
 #include "allreduce/plan.h"
+#include "trials.h"
 
 using namespace fi;
 using namespace fi::allreduce;
 
-#define CHECK(condition)                                     \
-  if (!(condition)) {                                        \
-    std::printf("trial %d: %s\n", trial_number, #condition); \
-    std::exit(1);                                            \
-  }
-
 namespace {
-
-int trial_number;
-std::mt19937 generator(0);
-
-int draw(int low, int high) { return std::uniform_int_distribution(low, high)(generator); }
-int draw_up_to_bits(int bits) { return draw(0, 1 << draw(0, bits)); }
 
 // What a packet holds: one rank's part, or the sum.
 constexpr int kSum = -1;

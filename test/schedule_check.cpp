@@ -1,31 +1,17 @@
 // Walks the GPU's schedule on the host for random batches, and exits with a message at the first fault.
-#include <cstdio>
-#include <cstdlib>
 #include <map>
-#include <random>
 #include <set>
 #include <vector>
 
 #include "attention/counters.h"
 #include "attention/prefill/jobs.h"
 #include "attention/schedule.h"
+#include "trials.h"
 
 using namespace fi;
 using namespace fi::attention;
 
-#define CHECK(condition)                                     \
-  if (!(condition)) {                                        \
-    std::printf("batch %d: %s\n", batch_number, #condition); \
-    std::exit(1);                                            \
-  }
-
 namespace {
-
-int batch_number;
-std::mt19937 generator(0);
-
-int draw(int low, int high) { return std::uniform_int_distribution(low, high)(generator); }
-int draw_up_to_bits(int bits) { return draw(0, 1 << draw(0, bits)); }
 
 Indices view(const std::vector<int>& values) { return {reinterpret_cast<const char*>(values.data()), 4}; }
 
@@ -136,7 +122,7 @@ void check_jobs(const Params& p, const Tiling& t, int blocks, int key_alignment)
 }  // namespace
 
 int main() {
-  for (batch_number = 0; batch_number < 3000; ++batch_number) {
+  for (trial_number = 0; trial_number < 3000; ++trial_number) {
     Params p{};
     p.batch = 1 + draw_up_to_bits(6);
     p.kv_heads = draw(1, 9);

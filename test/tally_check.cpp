@@ -1,28 +1,17 @@
 // Adds random leaves in random trees, and exits with a message unless all give the same, accurate total.
 #include <algorithm>
-#include <cstdio>
-#include <cstdlib>
 #include <cstring>
-#include <random>
 #include <span>
 #include <vector>
 
 #include "attention/tally.h"
+#include "trials.h"
 
 using namespace fi::attention;
 
-#define CHECK(condition)                              \
-  if (!(condition)) {                                 \
-    std::printf("trial %d: %s\n", trial, #condition); \
-    std::exit(1);                                     \
-  }
-
 namespace {
 
-int trial;
-std::mt19937 generator(0);
-
-float draw(float low, float high) { return std::uniform_real_distribution(low, high)(generator); }
+float draw_real(float low, float high) { return std::uniform_real_distribution(low, high)(generator); }
 
 struct Leaf {
   float reference, weight, sum[4];
@@ -62,26 +51,26 @@ void check_accuracy(const std::vector<Leaf>& leaves) {
 }  // namespace
 
 int main() {
-  for (trial = 0; trial < 2000; ++trial) {
-    const float centre = draw(-1, 1) * std::exp2(draw(0, 24)), spread = std::exp2(draw(-2, 9));
-    const float size = std::exp2(draw(-60, 60));
-    std::vector<Leaf> leaves(trial % 50 ? 1 + generator() % 40 : kMostLeaves);
+  for (trial_number = 0; trial_number < 2000; ++trial_number) {
+    const float centre = draw_real(-1, 1) * std::exp2(draw_real(0, 24)), spread = std::exp2(draw_real(-2, 9));
+    const float size = std::exp2(draw_real(-60, 60));
+    std::vector<Leaf> leaves(trial_number % 50 ? 1 + generator() % 40 : kMostLeaves);
     for (Leaf& leaf : leaves) {
-      leaf = {centre + spread * draw(-1, 1), std::exp2(draw(0, 14))};
-      for (float& x : leaf.sum) x = size * leaf.weight * draw(-1, 1);
+      leaf = {centre + spread * draw_real(-1, 1), std::exp2(draw_real(0, 14))};
+      for (float& x : leaf.sum) x = size * leaf.weight * draw_real(-1, 1);
       if (generator() % 8 == 0) leaf = {-1e30f};  // It saw no key.
     }
-    if (trial % 100 == 0)
+    if (trial_number % 100 == 0)
       std::fill(leaves.begin(), leaves.end(), Leaf{0, 0x1.fffffep19f, {-0x1.fffffep19f, 1, 0, 0}});
     check_accuracy(leaves);
 
     // Among scores too large to have a fraction, the highest is all that counts.
-    leaves[0] = {std::exp2(draw(30, 120)), 2, {6, 0, 0, -1}};
+    leaves[0] = {std::exp2(draw_real(30, 120)), 2, {6, 0, 0, -1}};
     const Leaf peak = total_of(leaves);
     CHECK(std::abs(peak.sum[0] / peak.weight - 3) < 1e-5 &&
           std::abs(peak.reference / leaves[0].reference - 1) < 1e-6);
 
-    leaves.back() = {-1e30f, trial % 2 ? NAN : INFINITY};
+    leaves.back() = {-1e30f, trial_number % 2 ? NAN : INFINITY};
     CHECK(std::isnan(total_of(leaves).weight));
   }
 }

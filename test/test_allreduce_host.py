@@ -1,32 +1,24 @@
 """What a CPU can check of the peer-memory path: its protocol, its sizes, its checks and how it compiles."""
 
 import re
-import subprocess
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
 from exchanges import Exchange
 from torch._dynamo.backends.common import aot_autograd
+from trials import run_check
 
 import torch_fi_ops as fi
 from torch_fi_ops.comm import ops, peers
 from torch_fi_ops.comm.link import Link, Shape
 
-HERE = Path(__file__).parent
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 MIB = 2**20
 
 
 def test_the_protocol_delivers_every_packet_once_in_any_order_of_blocks(tmp_path):
-    program = tmp_path / "check"
-    flags = ["-std=c++20", "-O1", "-fsanitize=undefined", "-fno-sanitize-recover"]
-    subprocess.run(
-        ["c++", *flags, "-I", HERE.parent / "csrc", HERE / "allreduce_check.cpp", "-o", program], check=True
-    )
-    result = subprocess.run([program], capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert run_check("allreduce_check.cpp", tmp_path) == (0, "")
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,6 @@
 """The GPU's schedule and exact sums are host-and-device code, so a CPU can check them."""
 
-import subprocess
-from pathlib import Path
-
-HERE = Path(__file__).parent
-
-
-def run_check(source, folder):
-    program = folder / "check"
-    flags = ["-std=c++20", "-O1", "-fsanitize=undefined", "-fno-sanitize-recover"]
-    subprocess.run(["c++", *flags, "-I", HERE.parent / "csrc", HERE / source, "-o", program], check=True)
-    result = subprocess.run([program], capture_output=True, text=True)
-    return result.returncode, result.stdout + result.stderr
+from trials import run_check
 
 
 def test_runs_and_jobs_cover_every_key_once_and_fit_the_mailboxes(tmp_path):
