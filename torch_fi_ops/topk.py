@@ -12,7 +12,10 @@ _ROUTE = (
     "Tensor logits, SymInt k, *, bool renormalize=True, float scale=1.0, Tensor? bias=None, "
     "SymInt groups=1, SymInt top_groups=1, Tensor? padding=None"
 )
-_SELECT = "Tensor x, SymInt k, *, bool sorted=True, Tensor? lengths=None"
+_SELECT = (
+    "Tensor x, SymInt k, *, bool sorted=True, Tensor? lengths=None, Tensor? block_tables=None, "
+    "SymInt page_size=1, Tensor? requests=None"
+)
 
 
 def _results(x: Tensor, k: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -132,6 +135,9 @@ def topk(
     *,
     sorted: bool = True,
     lengths: Tensor | None = None,
+    block_tables: Tensor | None = None,
+    page_size: int = 1,
+    requests: Tensor | None = None,
     values: Tensor | None = None,
     ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -142,18 +148,23 @@ def topk(
         k: At most 4096. A shorter row is padded at the end with values of -inf and ids of -1.
         sorted: Whether results come best first, or in the order of their ids.
         lengths: `[...]`, each from 0 to `columns`: how much of each row counts.
+        block_tables: `[requests, max_pages]`. With it, an id `i` comes back as the slot
+            `block_tables[request, i // page_size] * page_size + i % page_size`, and -1 stays.
+        page_size: The tokens in a page.
+        requests: `[...]`, each row's request. By default it is the row's own number.
         values: Holds the first result if given, together with `ids`.
         ids: Holds the second.
 
     Returns:
         Values in x's dtype and int32 ids, both `[..., k]`.
     """
+    paging = {"block_tables": block_tables, "page_size": page_size, "requests": requests}
     try:
         if values is None and ids is None:
-            return torch.ops.fi.topk.default(x, k, sorted=sorted, lengths=lengths)
+            return torch.ops.fi.topk.default(x, k, sorted=sorted, lengths=lengths, **paging)
         if values is None or ids is None:
             raise _half_given("topk", "values")
-        torch.ops.fi.topk.out(x, k, sorted=sorted, lengths=lengths, values=values, ids=ids)
+        torch.ops.fi.topk.out(x, k, sorted=sorted, lengths=lengths, **paging, values=values, ids=ids)
         return values, ids
     except TYPE_ERRORS:
         check_types(topk, locals())

@@ -229,6 +229,10 @@ void select_row(const SelectParams& p, int64_t row, Selector& selector) {
   const int length = p.lengths.data ? p.lengths[row] : p.columns, k = lesser(p.k, length);
   if (k > 0) selector.pick([x](int i) { return key_of(Format::decode(x[i])); }, length, k, p.sorted, ids);
   for (int j = 0; j < k; ++j) values[j] = x[ids[j]];
+  if (p.tables.given && k > 0) {
+    const Indices pages = p.tables.pages_of(p.tables.request(row));
+    for (int j = 0; j < k; ++j) ids[j] = p.tables.slot(pages[p.tables.page_size.quotient(ids[j])], ids[j]);
+  }
   std::fill(values + k, values + p.k, Format::encode(-INFINITY));
   std::fill(ids + k, ids + p.k, -1);
 }

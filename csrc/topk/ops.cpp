@@ -120,18 +120,68 @@ Results route(bool sigmoid, const Tensor& logits_tensor, int64_t k, bool renorma
   return std::move(out.tensors);
 }
 
-void check_lengths(const Call& call, const SelectParams& p) {
-  for (int64_t i = 0; p.lengths.data && i < p.rows; ++i) {
-    if (p.lengths[i] < 0 || p.lengths[i] > p.columns) {
-      call.fail("lengths[", i, "] is ", p.lengths[i], ", but must be from 0 to x's ", p.columns, " columns");
+Indices per_row_indices(const Call& call, const Arg& arg, Shape leading) {
+  const Matrix each = per_row(call, arg, leading, {DType::i32, DType::i64});
+  return {each.data, each.stride, arg.dtype == DType::i64};
+}
+
+BlockTables block_tables(const Call& call, const Arg& table, int64_t page_size, const Arg& requests,
+                         Shape leading) {
+  if (!table) {
+    if (page_size != 1) call.fail("page_size is ", page_size, ", but needs block_tables");
+    if (requests) call.fail("requests was given, but needs block_tables");
+    return {};
+  }
+  call.need_dtype(table, {DType::i32, DType::i64});
+  call.need_dims(table, 2, 2, "[requests, max_pages]");
+  if (const int64_t rows = count_rows(leading); !requests && table.size(0) < rows) {
+    call.fail("block_tables has ", table.size(0), " rows, but without requests it needs one for each of x's ",
+              rows);
+  }
+  const int size = in_range(call, "page_size", page_size, 1, kMaxPageSize);
+  return {.given = true,
+          .pages = {table.data, table.stride(1), table.dtype == DType::i64},
+          .stride = table.stride(0),
+          .count = table.size(0),
+          .capacity = int(lesser<int64_t>(lesser<int64_t>(table.size(1), kMaxColumns) * size, kMaxColumns)),
+          .page_size = Divisor(size),
+          .last_page = (INT32_MAX - (size - 1)) / size,
+          .requests = per_row_indices(call, requests, leading)};
+}
+
+void check_pages(const Call& call, const BlockTables& tables, int64_t row, int length) {
+  const int64_t request = tables.request(row);
+  if (request < 0 || request >= tables.count) {
+    call.fail("requests[", row, "] is ", request, ", but block_tables has ", tables.count, " rows");
+  }
+  if (length > tables.capacity) {
+    call.fail("row ", row, " has ", length, " values, but block_tables has pages for ", tables.capacity);
+  }
+  const Indices pages = tables.pages_of(request);
+  for (int i = 0; i <= tables.page_size.quotient(length - 1); ++i) {
+    if (tables.slot(pages[i], 0) >= 0) continue;
+    call.fail("block_tables[", request, ", ", i, "] is ", pages[i], ", but must be from 0 to ",
+              tables.last_page);
+  }
+}
+
+void check_data(const Call& call, const SelectParams& p) {
+  for (int64_t i = 0; (p.lengths.data || p.tables.given) && i < p.rows; ++i) {
+    const int64_t length = p.lengths.data ? p.lengths[i] : p.columns;
+    if (length < 0 || length > p.columns) {
+      call.fail("lengths[", i, "] is ", length, ", but must be from 0 to x's ", p.columns, " columns");
     }
+    if (p.tables.given && length > 0) check_pages(call, p.tables, i, length);
   }
 }
 
 Results select(const Tensor& x_tensor, int64_t k, bool sorted, const MaybeTensor& lengths_tensor,
+               const MaybeTensor& table_tensor, int64_t page_size, const MaybeTensor& requests_tensor,
                std::optional<Results> given) {
   const Call call("topk", "x", x_tensor);
   const Arg x = call.input("x", x_tensor), lengths = call.input("lengths", lengths_tensor);
+  const Arg table = call.input("block_tables", table_tensor);
+  const Arg requests = call.input("requests", requests_tensor);
   call.need_dims(x, 1, INT32_MAX, "[..., columns]");
   need_floats(call, x);
   if (x.size(-1) > kMaxColumns)
@@ -145,14 +195,14 @@ Results select(const Tensor& x_tensor, int64_t k, bool sorted, const MaybeTensor
   const Shape leading = x.leading();
   p.rows = count_rows(leading);
   p.x = matrix(call, x, leading);
-  const Matrix each = per_row(call, lengths, leading, {DType::i32, DType::i64});
-  p.lengths = {each.data, each.stride, lengths.dtype == DType::i64};
-  Outputs out = outputs(call, std::move(given), "values", x.dtype, x, p.k, {&lengths});
+  p.lengths = per_row_indices(call, lengths, leading);
+  p.tables = block_tables(call, table, page_size, requests, leading);
+  Outputs out = outputs(call, std::move(given), "values", x.dtype, x, p.k, {&lengths, &table, &requests});
   p.values = out.values;
   p.ids = out.ids;
   if (p.rows == 0 || p.k == 0) return std::move(out.tensors);
   if (!call.on_gpu()) {
-    check_lengths(call, p);
+    check_data(call, p);
     select_cpu(p);
   } else if constexpr (kWithCuda) {
     select_cuda(p, call.gpu());
@@ -173,12 +223,14 @@ void router_out(Tensor logits, int64_t k, bool renormalize, double scale, MaybeT
         Results{std::move(weights), std::move(ids)});
 }
 
-Results topk(Tensor x, int64_t k, bool sorted, MaybeTensor lengths) {
-  return select(x, k, sorted, lengths, std::nullopt);
+Results topk(Tensor x, int64_t k, bool sorted, MaybeTensor lengths, MaybeTensor table, int64_t page_size,
+             MaybeTensor requests) {
+  return select(x, k, sorted, lengths, table, page_size, requests, std::nullopt);
 }
 
-void topk_out(Tensor x, int64_t k, bool sorted, MaybeTensor lengths, Tensor values, Tensor ids) {
-  select(x, k, sorted, lengths, Results{std::move(values), std::move(ids)});
+void topk_out(Tensor x, int64_t k, bool sorted, MaybeTensor lengths, MaybeTensor table, int64_t page_size,
+              MaybeTensor requests, Tensor values, Tensor ids) {
+  select(x, k, sorted, lengths, table, page_size, requests, Results{std::move(values), std::move(ids)});
 }
 
 void register_ops(Library& m) {

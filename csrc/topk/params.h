@@ -6,7 +6,7 @@
 namespace fi::topk {
 
 constexpr int kMaxExperts = 1024, kMaxExpertsPerToken = 32, kMaxGroups = 32;
-constexpr int kMaxColumns = 1 << 20, kMaxK = 4096;
+constexpr int kMaxColumns = 1 << 20, kMaxK = 4096, kMaxPageSize = 1 << 30;
 
 // [rows, columns]
 struct Matrix {
@@ -30,10 +30,33 @@ struct RouteParams {
   DType dtype;
 };
 
+// What turns a row's ids into slots of a paged cache. `pages.data` may be null even if `given`, with no
+// pages.
+struct BlockTables {
+  bool given = false;
+  Indices pages;  // The first request's.
+  int64_t stride = 0, count = 0;
+  int capacity = 0;  // The ids that a request has pages for.
+  Divisor page_size;
+  int last_page = 0;  // The slots of a later page do not fit in an int32.
+  Indices requests;
+
+  FI_HD int64_t request(int64_t row) const { return requests.data ? requests[row] : row; }
+  FI_HD Indices pages_of(int64_t request) const {
+    return {pages.data + request * stride, pages.stride, pages.wide};
+  }
+  // -1 if the page is out of range.
+  FI_HD int slot(int64_t page, int id) const {
+    return page < 0 || page > last_page ? -1 : int(page) * page_size.value + page_size.remainder(id);
+  }
+};
+
 // NaN is the largest value, and -0 equals 0. Unsorted results are in the order of their ids.
 struct SelectParams {
   Matrix x, values, ids;
-  Indices lengths;  // On the GPU, one outside [0, columns] gives values of NaN and ids of -1.
+  // On the GPU, a bad length or request gives its row values of NaN and ids of -1, and a bad page its ids.
+  Indices lengths;
+  BlockTables tables;
   int64_t rows;
   int columns, k;
   bool sorted;

@@ -12,14 +12,17 @@ namespace {
 
 using cuda::kAllLanes;
 
-// A bad length counts as 0.
+// A row with a bad length or request counts as empty.
 struct RowLength {
   int length;
   bool bad;
 
   static __device__ RowLength of(const SelectParams& p, int64_t row) {
     const int64_t length = p.lengths.data ? p.lengths[row] : p.columns;
-    const bool bad = length < 0 || length > p.columns;
+    bool bad = length < 0 || length > p.columns;
+    if (p.tables.given && length > 0) {
+      bad |= length > p.tables.capacity || uint64_t(p.tables.request(row)) >= p.tables.count;
+    }
     return {bad ? 0 : int(length), bad};
   }
 };
@@ -29,6 +32,10 @@ __device__ __forceinline__ void write_result(const SelectParams& p, DType type, 
                                              int id, bool bad) {
   const char* from = p.x.row(row) + id * size_of(type);
   char* to = p.values.row(row) + place * size_of(type);
+  if (p.tables.given && id >= 0) {
+    id = p.tables.slot(p.tables.pages_of(p.tables.request(row))[p.tables.page_size.quotient(id)], id);
+    bad = id < 0;
+  }
   reinterpret_cast<int*>(p.ids.row(row))[place] = id;
   if (id < 0) {
     cuda::store_float(type, to, bad ? NAN : -INFINITY);

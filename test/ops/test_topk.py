@@ -105,6 +105,42 @@ def test_bad_length(length, k, device):
         call.run().check()
 
 
+def test_ids_come_back_as_slots(device):
+    x = torch.tensor([[5.0, 0, 0, 7, 6], [1, 2, 9, 9, 9], [9, 9, 9, 9, 9]], device=device)
+    tables, lengths, requests = (
+        torch.tensor(t, device=device) for t in ([[4, -1, -1], [8, 3, 1]], [5, 2, 0], [1, 0, -1])
+    )
+    _, slots = fi.topk(x, 3, lengths=lengths, block_tables=tables, page_size=2, requests=requests)
+    assert slots.tolist() == [[7, 2, 16], [9, 8, -1], [-1, -1, -1]]
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("columns", "k"), [(100, 8), (100, 40), (9000, 2048)])
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("requests", -1, r"requests\[1\] is -1, but block_tables has 3 rows"),
+        ("requests", 2**32, r"requests\[1\] is 4294967296"),
+        ("block_tables", -1, r"block_tables\[1, 0\] is -1, but must be from 0 to 536870911"),
+        ("block_tables", 2**29, r"block_tables\[1, 0\] is 536870912"),
+        ("lengths", None, r"row 1 has \d+ values, but block_tables has pages for"),
+    ],
+)
+def test_bad_paging(name, value, message, columns, k, device):
+    values = TOPK.make(columns=columns, k=k, block_tables=torch.int64, page_size=4)
+    values["block_tables"] = values["block_tables"][:, :-1].clone()
+    values |= {"lengths": torch.full((3,), columns - 4), "requests": torch.arange(3)}
+    call = Call(TOPK, values, device)
+    call.buffers[name].load(values[name].index_fill(0, torch.tensor(1), value or columns - 3))
+    if device == "cpu":
+        with pytest.raises(ValueError, match=message):
+            call.run()
+        call.check_nothing_written("with bad paging")
+    else:
+        call.plain["values"][1], call.plain["ids"][1] = math.nan, -1
+        call.run().check()
+
+
 def test_leading_dimensions(device):
     x, k, lengths = TOPK.make(batch=6, lengths=torch.int64).values()
     x, lengths = x.view(2, 1, 3, -1), lengths.view(2, 1, 3)

@@ -88,9 +88,26 @@ def topk_sigmoid(
     return _route(True, logits, k, renormalize, scale, bias, groups, top_groups, padding)
 
 
+def _slots(ids: Tensor, block_tables: Tensor, page_size: int, requests: Tensor | None) -> Tensor:
+    if requests is None:
+        requests = torch.arange(ids.shape[:-1].numel(), device=ids.device).view(ids.shape[:-1])
+    held = ids >= 0
+    pages = block_tables[requests[..., None].expand_as(ids)[held], ids[held] // page_size]
+    return ids.masked_scatter(held, pages.long() * page_size + ids[held] % page_size)
+
+
 @torch.no_grad()
-def topk(x: Tensor, k: int, *, sorted: bool = True, lengths: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The `k` largest of each row's first `lengths` values and their ids, padded with -inf and -1."""
+def topk(
+    x: Tensor,
+    k: int,
+    *,
+    sorted: bool = True,
+    lengths: Tensor | None = None,
+    block_tables: Tensor | None = None,
+    page_size: int = 1,
+    requests: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The `k` largest of each row's first `lengths` values and their ids or slots, then -inf and -1."""
     columns = x.shape[-1]
     ends = columns if lengths is None else lengths[..., None]
     # What lies past the end becomes -inf, and its ids lose every tie with the row's own values.
@@ -99,4 +116,5 @@ def topk(x: Tensor, k: int, *, sorted: bool = True, lengths: Tensor | None = Non
     ids = _ranked(x)[..., :k]
     if not sorted:
         ids = ids.sort().values
-    return x.gather(-1, ids), ids.masked_fill(ids >= ends, -1).int()
+    values, ids = x.gather(-1, ids), ids.masked_fill(ids >= ends, -1)
+    return values, (ids if block_tables is None else _slots(ids, block_tables, page_size, requests)).int()

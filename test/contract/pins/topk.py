@@ -80,8 +80,8 @@ ids with more dimensions -> topk_sigmoid: ids has shape [1, 1, 3, 6], but must h
 ids broadcast -> topk_sigmoid: ids has strides [0, 1], but is written, so its elements must not overlap
 """))
 PINS.update(topk=Expect("""\
-fi::topk(Tensor x, SymInt k, *, bool sorted=True, Tensor? lengths=None) -> (Tensor, Tensor)
-fi::topk.out(Tensor x, SymInt k, *, bool sorted=True, Tensor? lengths=None, Tensor(a!) values, Tensor(b!) ids) -> ()
+fi::topk(Tensor x, SymInt k, *, bool sorted=True, Tensor? lengths=None, Tensor? block_tables=None, SymInt page_size=1, Tensor? requests=None) -> (Tensor, Tensor)
+fi::topk.out(Tensor x, SymInt k, *, bool sorted=True, Tensor? lengths=None, Tensor? block_tables=None, SymInt page_size=1, Tensor? requests=None, Tensor(a!) values, Tensor(b!) ids) -> ()
 
 x a scalar -> topk: x has shape [], but must be [..., columns]
 x with too many columns -> topk: x has 1048577 columns, but must have at most 1048576
@@ -89,6 +89,11 @@ x whose rows do not merge -> topk: x has shape [2, 3, 1500] and strides [6000, 1
 k negative -> topk: k is -1, but must be from 0 to 4096
 k past the limit -> topk: k is 4097, but must be from 0 to 4096
 lengths too short -> topk: lengths has shape [2], but must have shape [3]
+block_tables with too few rows -> topk: block_tables has 2 rows, but without requests it needs one for each of x's 3
+page_size zero -> topk: page_size is 0, but must be from 1 to 1073741824
+page_size without a table -> topk: page_size is 16, but needs block_tables
+requests without a table -> topk: requests was given, but needs block_tables
+requests too short -> topk: requests has shape [2], but must have shape [3]
 values too narrow -> topk: values has shape [3, 39], but must have shape [3, 40]
 values in fp32 -> topk: values is float32, but must be bfloat16
 values on top of x -> topk: values overlaps x, but must have memory of its own
@@ -98,6 +103,10 @@ x in torch.float64 -> topk: x is float64, but must be float16, bfloat16 or float
 x with a last stride of 2 -> topk: x has strides [3000, 2], but its last stride must be 1
 lengths in torch.int16 -> topk: lengths is int16, but must be int32 or int64
 lengths with more dimensions -> topk: lengths has shape [1, 1, 3], but must have shape [3]
+block_tables in torch.int16 -> topk: block_tables is int16, but must be int32 or int64
+block_tables with more dimensions -> topk: block_tables has shape [1, 1, 2, 94], but must be [requests, max_pages]
+requests in torch.int16 -> topk: requests is int16, but must be int32 or int64
+requests with more dimensions -> topk: requests has shape [1, 1, 3], but must have shape [3]
 values in torch.float64 -> topk: values is float64, but must be bfloat16
 values with more dimensions -> topk: values has shape [1, 1, 3, 40], but must have shape [3, 40]
 values with a last stride of 2 -> topk: values has strides [80, 2], but its last stride must be 1

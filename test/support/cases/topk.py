@@ -150,9 +150,20 @@ PATTERNS = {
 
 
 def make_topk(
-    *, batch=3, columns=1500, k=40, dtype=torch.float32, patterns=("random",), lengths=None, seed=0, **scalars
+    *,
+    batch=3,
+    columns=1500,
+    k=40,
+    dtype=torch.float32,
+    patterns=("random",),
+    lengths=None,
+    block_tables=None,
+    page_size=16,
+    requests=None,
+    seed=0,
+    **scalars,
 ):
-    """Rows take the `patterns` in turn. `lengths` is a dtype, and +inf lies past each length."""
+    """Rows take the `patterns` in turn. The index tensors are given as dtypes. +inf lies past each length."""
     generator = torch.Generator().manual_seed(seed)
     x = torch.randn(batch, columns, generator=generator).to(dtype)
     for i, row in enumerate(x):
@@ -163,6 +174,12 @@ def make_topk(
         kinds = torch.randint(2 * len(edges), (batch,), generator=generator)
         lengths = torch.where(kinds < len(edges), edges[kinds % len(edges)], drawn).to(lengths)
         x.masked_fill_(torch.arange(columns) >= lengths[:, None], math.inf)
+    if block_tables is not None:
+        shape = batch if requests is None else 2, -(-columns // page_size)
+        pages = torch.randperm(3 * math.prod(shape), generator=generator)[: math.prod(shape)]
+        scalars |= {"block_tables": pages.view(shape).to(block_tables), "page_size": page_size}
+        if requests is not None:
+            scalars["requests"] = torch.randint(2, (batch,), generator=generator).to(requests)
     return given_only(x=x, k=k, lengths=lengths, **scalars)
 
 
@@ -175,6 +192,9 @@ def _topk_strategy(device):
             "dtype": st.sampled_from(FLOATS),
             "patterns": st.lists(st.sampled_from(list(PATTERNS)), min_size=1, max_size=5),
             "lengths": st.none() | INDEX_DTYPES,
+            "block_tables": st.none() | INDEX_DTYPES,
+            "page_size": st.sampled_from([1, 7, 64]),
+            "requests": st.none() | INDEX_DTYPES,
             "sorted": st.booleans(),
         }
     )
@@ -188,6 +208,11 @@ def _bad_topk(a):
         "k negative": -1,
         "k past the limit": 4097,
         "lengths too short": a.lengths[1:],
+        "block_tables with too few rows": {"requests": None},
+        "page_size zero": 0,
+        "page_size without a table": {"block_tables": None, "requests": None},
+        "requests without a table": {"block_tables": None, "page_size": 1},
+        "requests too short": a.requests[1:],
         "values too narrow": a.values[:, 1:],
         "values in fp32": retyped(a.values, torch.float32),
         "values on top of x": a.x[:, : a.k],
@@ -202,7 +227,8 @@ TOPK = Case(
     _topk_strategy,
     variants={
         "bare": {"columns": 200, "k": 7},
-        "full": {"dtype": torch.bfloat16, "lengths": torch.int32, "sorted": False},
+        "full": {"dtype": torch.bfloat16, "sorted": False}
+        | dict.fromkeys(["lengths", "block_tables", "requests"], torch.int32),
     },
     bad=_bad_topk,
     bitwise=True,
