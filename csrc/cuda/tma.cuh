@@ -25,6 +25,16 @@ __device__ __forceinline__ void tma_load_4d(uint32_t to, const CUtensorMap& map,
       : "memory");
 }
 
+__device__ __forceinline__ void tma_load_4d(uint32_t to, const CUtensorMap& map, int4 at, Mbarrier& barrier,
+                                            CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(smem_address(&barrier)),
+      "l"(uint64_t(policy))
+      : "memory");
+}
+
 // The same in five dimensions, where the first coordinate is 0.
 __device__ __forceinline__ void tma_load_5d(uint32_t to, const CUtensorMap& map, int4 at, Mbarrier& barrier,
                                             CachePolicy policy) {

@@ -1,20 +1,12 @@
-// What both GPU kernels do alike: widening FP8 weights, the norm's arithmetic, and the epilogue.
+// What both GPU kernels do alike: the norm's arithmetic and the epilogue.
 #pragma once
 
 #include "cuda/chunk.cuh"
 #include "cuda/sync.cuh"
+#include "cuda/widen.cuh"
 #include "linear/params.h"
 
 namespace fi::linear {
-
-// The two e4m3 values in the low half of `word`, exactly. NaN stays NaN.
-template <DType kType>
-__device__ __forceinline__ uint32_t widen_weights(uint32_t word) {
-  const uint32_t halves = cuda::widen_e4m3(word);
-  if constexpr (kType == DType::f16) return halves;
-  const float2 pair = cuda::unpack(DType::f16, halves);
-  return __byte_perm(__float_as_uint(pair.x), __float_as_uint(pair.y), 0x7632);
-}
 
 __device__ __forceinline__ cuda::Chunk add_chunks(DType type, const cuda::RawChunk& a,
                                                   const cuda::RawChunk& b) {

@@ -88,8 +88,8 @@ class Multiplier {
                   high = load_shared_u128((weights ^ 64 * half) + to_high);
       const uint32_t lows[] = {low.x, low.y, low.z, low.w}, highs[] = {high.x, high.y, high.z, high.w};
       const auto widen = [&](int i) {
-        return uint4{widen_weights<kType>(lows[i]), widen_weights<kType>(highs[i]),
-                     widen_weights<kType>(lows[i] >> 16), widen_weights<kType>(highs[i] >> 16)};
+        return uint4{cuda::widen_e4m3_to<kType>(lows[i]), cuda::widen_e4m3_to<kType>(highs[i]),
+                     cuda::widen_e4m3_to<kType>(lows[i] >> 16), cuda::widen_e4m3_to<kType>(highs[i] >> 16)};
       };
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
@@ -125,7 +125,7 @@ class Multiplier {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const uint32_t low = weights ^ 16 * (4 * half + i), high = low + to_high;
-        const auto load = [](uint32_t at) { return widen_weights<kType>(load_shared_u16(at)); };
+        const auto load = [](uint32_t at) { return cuda::widen_e4m3_to<kType>(load_shared_u16(at)); };
         a[i] = {load(low), load(high), load(low + 8), load(high + 8)};
       }
       cuda::wgmma_fence();

@@ -20,10 +20,10 @@ FI_HD bool has_whole_blocks(const Params& p) {
 __device__ __forceinline__ void load_blocks(uint32_t to, const CUtensorMap& map, int row, int first,
                                             int count, int block_bytes, bool whole, cuda::Mbarrier& barrier,
                                             cuda::CachePolicy policy) {
-  if (__builtin_expect(whole, true)) return tma_load_4d(to, map, {0, row, 0, first}, barrier, policy);
+  if (__builtin_expect(whole, true)) return cuda::tma_load_4d(to, map, {0, row, 0, first}, barrier, policy);
 #pragma unroll 1
   for (int i = 0; i < count; ++i) {
-    tma_load_4d(to + i * block_bytes, map, {(first + i) * kXBlock, row, 0, 0}, barrier, policy);
+    cuda::tma_load_4d(to + i * block_bytes, map, {(first + i) * kXBlock, row, 0, 0}, barrier, policy);
   }
 }
 

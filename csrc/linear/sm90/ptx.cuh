@@ -7,16 +7,6 @@
 
 namespace fi::linear {
 
-__device__ __forceinline__ void tma_load_4d(uint32_t to, const CUtensorMap& map, int4 at,
-                                            cuda::Mbarrier& barrier, cuda::CachePolicy policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(cuda::smem_address(&barrier)),
-      "l"(uint64_t(policy))
-      : "memory");
-}
-
 // Addresses and sizes are multiples of 16 bytes in both.
 __device__ __forceinline__ void bulk_load(uint32_t to, const void* from, int bytes, cuda::Mbarrier& barrier) {
   asm volatile(

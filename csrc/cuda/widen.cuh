@@ -1,0 +1,18 @@
+// FP8 as an operand of a 16-bit product.
+#pragma once
+
+#include "cuda/numeric.cuh"
+
+namespace fi::cuda {
+
+// The two e4m3 values in the low half of `word`, as fp16 or bf16. Both hold them exactly, so bf16 is the high
+// half of fp32 with no rounding. NaN stays NaN.
+template <DType kType>
+__device__ __forceinline__ uint32_t widen_e4m3_to(uint32_t word) {
+  const uint32_t halves = widen_e4m3(word);
+  if constexpr (kType == DType::f16) return halves;
+  const float2 pair = unpack(DType::f16, halves);
+  return __byte_perm(__float_as_uint(pair.x), __float_as_uint(pair.y), 0x7632);
+}
+
+}  // namespace fi::cuda
