@@ -22,8 +22,8 @@
 // That is all there is, which is why the rest of q is in registers.
 #include "attention/common/paged_kv.cuh"
 
+#include "attention/common/wgmma_softmax.cuh"
 #include "attention/schedule/stream_k_cta.cuh"
-#include "attention/sm90/wgmma_softmax.cuh"
 #include "cuda/pipeline.cuh"
 #include "cuda/tma.cuh"
 #include "cuda/wgmma.cuh"

@@ -9,8 +9,8 @@
 #include <cfloat>
 
 #include "attention/combine/combine.cuh"
+#include "attention/common/wgmma_softmax.cuh"
 #include "attention/sm90/prefill/shared.cuh"
-#include "attention/sm90/wgmma_softmax.cuh"
 
 namespace fi::attention::prefill {
 

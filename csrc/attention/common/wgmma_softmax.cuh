@@ -1,4 +1,5 @@
-// The softmax and the items of a wgmma accumulator, whose layout cuda/wgmma.cuh describes.
+// The softmax and the items of a wgmma accumulator, whose layout cuda/wgmma.cuh describes. One warp's part of
+// it is also a row of mma.sync accumulators.
 #pragma once
 
 #include "attention/common/epilogue.cuh"
