@@ -7,6 +7,7 @@ from .linear import add_rmsnorm_linear, linear
 from .merge import merge_states
 from .norm import add_rmsnorm, add_rmsnorm_quant, gemma_add_rmsnorm, gemma_rmsnorm, rmsnorm, rmsnorm_quant
 from .sampling import sample, verify_draft
+from .sparse_attention import sparse_mla
 from .topk import topk, topk_sigmoid, topk_softmax
 from .tuning import autotune
 from .version import __version__
@@ -34,6 +35,7 @@ __all__ = [
     "rmsnorm_quant",
     "rope_append_kv",
     "sample",
+    "sparse_mla",
     "topk",
     "topk_sigmoid",
     "topk_softmax",

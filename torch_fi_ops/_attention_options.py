@@ -37,8 +37,11 @@ class PrefillOptions(DecodeOptions, RaggedOptions, total=False):
     pass
 
 
-class MlaOptions(_Options, total=False):
+class SparseOptions(_Options, total=False):
     value_dim: int
     q_pe: Tensor | None
+
+
+class MlaOptions(SparseOptions, total=False):
     cu_seqlens_q: Tensor | None
     max_q_len: int | Tensor | None

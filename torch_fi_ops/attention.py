@@ -1,55 +1,35 @@
 """Attention over a paged KV cache, or over keys that lie one request after another."""
 
-from collections.abc import Callable
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
 from ._arguments import KV_SCALES, TYPE_ERRORS, check_types, with_kv_scales
+from ._attention_op import attend, define_attention, given_value_dim
 from ._attention_options import DecodeOptions, MlaOptions, PrefillOptions, RaggedOptions
-from ._library import define
 from .workspace import Workspace
 
 _PAGED = "Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_tables, Tensor seq_lens"
 _OPTIONS = f"float? scale=None, SymInt window_left=-1, float softcap=0.0, Tensor? sinks=None, {KV_SCALES}"
 _MASK = "bool causal=True, SymInt window_right=-1"
 _PAGED_OPTIONS = f"{_OPTIONS}, Tensor? kv_starts=None"
-_PLUMBING = (
-    "Tensor(a!)? lse=None, Tensor(b!)? scratch=None, Tensor(c!)? counters=None, bool batch_invariant=False, "
-    "SymInt tactic=0"
-)
 
-
-def _last_size_of_v(k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> int:
-    return v.shape[-1]
-
-
-def _define_attention(name: str, arguments: str, value_dim: Callable[..., int] = _last_size_of_v) -> None:
-    def allocate_and_call(q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        out = q.new_empty(*q.shape[:-1], value_dim(*args, **kwargs))
-        getattr(torch.ops.fi, name).out(q, *args, **kwargs, out=out)
-        return out
-
-    define(f"{name}.out({arguments}, {_PLUMBING}, Tensor(d!) out) -> ()")
-    define(f"{name}({arguments}, {_PLUMBING}) -> Tensor", allocate_and_call, decomposes=True)
-
-
-_define_attention("paged_decode", f"{_PAGED}, *, {_PAGED_OPTIONS}")
-_define_attention(
+define_attention("paged_decode", f"{_PAGED}, *, {_PAGED_OPTIONS}")
+define_attention(
     "paged_prefill", f"{_PAGED}, Tensor cu_seqlens_q, SymInt max_q_len, *, {_MASK}, {_PAGED_OPTIONS}"
 )
-_define_attention(
+define_attention(
     "ragged_prefill",
     "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_q_len, *, "
     f"{_MASK}, {_OPTIONS}",
 )
-_define_attention(
+define_attention(
     "mla_decode",
     "Tensor q, Tensor kv_cache, Tensor block_tables, Tensor seq_lens, float scale, *, SymInt value_dim=512, "
     f"Tensor? q_pe=None, Tensor? cu_seqlens_q=None, SymInt? max_q_len=None, Tensor? sinks=None, {KV_SCALES}",
-    lambda *args, value_dim=512, **kwargs: value_dim,
+    given_value_dim,
 )
 
 
@@ -120,7 +100,7 @@ def paged_decode(
         options = {"scale": scale, "window_left": window_left, "softcap": softcap, "sinks": sinks}
         options = with_kv_scales(options | {"kv_starts": kv_starts}, k_scale, v_scale)
         args = (q, k_cache, v_cache, block_tables, seq_lens)
-        return _attend(
+        return attend(
             torch.ops.fi.paged_decode, args, options, workspace, out, lse, return_lse, batch_invariant, tactic
         )
     except TYPE_ERRORS:
@@ -187,7 +167,7 @@ def paged_prefill(
         options |= {"causal": causal, "window_right": window_right, "kv_starts": kv_starts}
         options = with_kv_scales(options, k_scale, v_scale)
         args = (q, k_cache, v_cache, block_tables, seq_lens, cu_seqlens_q, _number(max_q_len))
-        return _attend(
+        return attend(
             torch.ops.fi.paged_prefill,
             args,
             options,
@@ -257,7 +237,7 @@ def ragged_prefill(
         options = {"scale": scale, "window_left": window_left, "softcap": softcap, "sinks": sinks}
         options = with_kv_scales(options | {"causal": causal, "window_right": window_right}, k_scale, v_scale)
         args = (q, k, v, cu_seqlens_q, cu_seqlens_k, _number(max_q_len))
-        return _attend(
+        return attend(
             torch.ops.fi.ragged_prefill,
             args,
             options,
@@ -334,7 +314,7 @@ def mla_decode(
         options = with_kv_scales({"value_dim": value_dim, "q_pe": q_pe, "sinks": sinks}, k_scale, v_scale)
         options |= {"cu_seqlens_q": cu_seqlens_q, "max_q_len": _number(max_q_len)}
         args = (q, kv_cache, block_tables, seq_lens, scale)
-        return _attend(
+        return attend(
             torch.ops.fi.mla_decode, args, options, workspace, out, lse, return_lse, batch_invariant, tactic
         )
     except TYPE_ERRORS:
@@ -345,26 +325,3 @@ def mla_decode(
 def _number(value: int | Tensor | None) -> float | None:
     # The dispatcher would do this itself, but a compiler's tracing does not.
     return value.item() if isinstance(value, Tensor) else value
-
-
-def _attend(
-    op: Any,
-    args: tuple[Any, ...],
-    options: dict[str, Any],
-    workspace: Workspace | None,
-    out: Tensor | None,
-    lse: Tensor | None,
-    return_lse: bool,
-    batch_invariant: bool,
-    tactic: int,
-) -> Tensor | tuple[Tensor, Tensor]:
-    if return_lse and lse is None:
-        lse = args[0].new_empty(args[0].shape[:-1], dtype=torch.float32)
-    options["batch_invariant"], options["tactic"] = batch_invariant, tactic
-    if workspace is not None:
-        options["counters"] = workspace.counters
-    if out is None:
-        out = op.default(*args, **options, lse=lse)
-    else:
-        op.out(*args, **options, lse=lse, out=out)
-    return (out, lse) if return_lse and lse is not None else out

@@ -6,6 +6,7 @@
 // number of threads.
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <limits>
 #include <optional>
 #include <span>
@@ -81,6 +82,7 @@ struct Block {
   cpu::Buffer q, q_transposed, k, v, scores;  // [row][D], [D][row], [key][D], [key][State::width], [key][row]
   int first_visible[kTileRows], end_visible[kTileRows];
   int first_key, keys;
+  std::vector<int> slots;  // Of a sparse task's keys, without the holes.
 
   Block(int head_dim, int value_dim)
       : q(kFewRows * head_dim),
@@ -105,18 +107,39 @@ void load_queries(const Params& p, const Tile& tile, int rows, Block& block) {
   }
 }
 
+void load_packed_row(const char* from, int dim, float* to) {
+  // The row may lie at any byte.
+  float scales[PackedRow::kValues / PackedRow::kScaledValues];
+  uint16_t rope[kMaxLatentDim - PackedRow::kValues];
+  std::memcpy(scales, from + PackedRow::kScalesAt, sizeof(scales));
+  std::memcpy(rope, from + PackedRow::kRopeAt, sizeof(rope));
+  cpu::load_row(DType::e4m3, from, PackedRow::kValues, to);
+  for (int i = 0; i < PackedRow::kValues; i += PackedRow::kScaledValues)
+    cpu::scale_row(to + i, PackedRow::kScaledValues, scales[i / PackedRow::kScaledValues]);
+  cpu::load_row(DType::bf16, reinterpret_cast<const char*>(rope), dim - PackedRow::kValues,
+                to + PackedRow::kValues);
+}
+
 // Widens the block's part of K or V, and prefetches the next part: the hardware cannot guess the pages.
 void load_keys(const Params& p, const Task& task, const Block& block, const PagedView& cache, int dim,
                float* to, int stride) {
   const Indices pages = table_row(p, task.tile.index);
   const auto locate = [&](int key) {
     if (p.ragged()) return cache.at(0, task.tile.request.k_first + key, task.tile.kv_head);
+    if (p.sparse) {
+      const int slot = block.slots[key - task.first_key];
+      return cache.at(p.page_size.quotient(slot), p.page_size.remainder(slot), 0);
+    }
     return cache.at(pages[p.page_size.quotient(key)], p.page_size.remainder(key), task.tile.kv_head);
   };
   for (int key = block.first_key; key < block.first_key + block.keys; ++key, to += stride) {
     const char* ahead = locate(lesser(key + kBlockKeys, task.end_key - 1));
     for (int i = 0; i < dim * size_of(p.cache_dtype); i += 64) __builtin_prefetch(ahead + i, 0, 2);
-    cpu::load_row(p.cache_dtype, locate(key), dim, to);
+    if (p.cache_dtype == DType::u8) {
+      load_packed_row(locate(key), dim, to);
+    } else {
+      cpu::load_row(p.cache_dtype, locate(key), dim, to);
+    }
   }
 }
 
@@ -193,8 +216,19 @@ void update_softmax(Block& block, int live_rows, State& state) {
   }
 }
 
-FI_VECTORIZED void attend_keys(const Params& p, const Task& task, Block& block, State& state) {
+// All rows of a sparse tile see all of its keys, so those may move up to close the holes.
+void close_holes(const Params& p, Task& task, Block& block) {
+  const Indices slots = table_row(p, task.tile.index);
+  block.slots.clear();
+  for (int key = task.first_key; key < task.end_key; ++key) {
+    if (slots[key] >= 0) block.slots.push_back(slots[key]);
+  }
+  task.end_key = task.first_key + block.slots.size();
+}
+
+FI_VECTORIZED void attend_keys(const Params& p, Task task, Block& block, State& state) {
   const Tile& tile = task.tile;
+  if (p.sparse) close_holes(p, task, block);
   load_queries(p, tile, state.rows, block);
   for (block.first_key = task.first_key; block.first_key < task.end_key; block.first_key += kBlockKeys) {
     block.keys = lesser(kBlockKeys, task.end_key - block.first_key);

@@ -14,6 +14,11 @@ constexpr int kMaxLatentDim = 576, kMaxLatentValueDim = 512, kMaxLatentHeads = 1
 // Key positions, and sums of two of them, fit an int.
 constexpr int kMaxKeys = 1 << 29;
 
+// A token of a packed FP8 cache: 512 e4m3 values, an fp32 scale for each 128 of them, and 64 bf16 values.
+struct PackedRow {
+  static constexpr int kValues = 512, kScaledValues = 128, kScalesAt = 512, kRopeAt = 528, kBytes = 656;
+};
+
 // q, out or lse, as [requests, tokens, heads]. Packed requests have a request stride of 0.
 struct QueryView {
   char* data = nullptr;
@@ -52,7 +57,10 @@ struct Params {
   int window_left, window_right = kMaxKeys;
   bool causal, batch_invariant;
   bool latent;  // MLA: `v` is `k`, and there is no window, soft cap or `kv_starts`.
-  DType dtype, cache_dtype;
+  // Sparse MLA: each token is a request of `max_keys` keys, whose slots are its row of `table`. A slot of -1
+  // is no key. There is no `seq_lens`.
+  bool sparse;
+  DType dtype, cache_dtype;                    // A cache of u8 has rows of `PackedRow`.
   bool q_aligned, out_aligned, cache_aligned;  // To 4, 4 and 16 bytes.
   Tactic tactic;
 
@@ -110,8 +118,8 @@ struct RawRequest {
     const Indices &ends = p.ragged() ? p.cu_seqlens_k : p.seq_lens,
                   &starts = p.ragged() ? p.cu_seqlens_k : p.kv_starts;
     const bool real = index < p.batch;
-    IndexWords end, start, q_begin, q_end;
-    end.load(ends, index + p.ragged(), real), start.load(starts, index, real && starts.data);
+    IndexWords end{p.sparse ? p.max_keys : 0}, start, q_begin, q_end;
+    end.load(ends, index + p.ragged(), real && !p.sparse), start.load(starts, index, real && starts.data);
     q_begin.load(p.cu_seqlens_q, index, p.packed() && index <= p.batch);
     q_end.load(p.cu_seqlens_q, real ? index + 1 : 0, p.packed() && (real || index == p.batch + 1));
     return {end.saturated(ends), start.saturated(starts), q_begin.saturated(p.cu_seqlens_q),
@@ -157,6 +165,9 @@ FI_HD KeyRange visible_keys(const Params& p, const Request& r, int token) {
 FI_HD Indices table_row(const Params& p, int request) {
   return {p.table.data + request * p.table_stride, p.table.stride, p.table.wide};
 }
+
+// The slots of a sparse call's cache.
+FI_HD int slot_count(const Params& p) { return p.pages * p.page_size.value; }
 
 // The data has been checked: no request has a fault, and every visible page exists.
 void attend_cpu(const Params& p);

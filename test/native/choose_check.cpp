@@ -3,6 +3,7 @@
 #include <cstdio>
 
 #include "attention/host/choose.cpp"
+#include "attention/host/choose_mla.cpp"
 #include "trials.h"
 
 using namespace fi;

@@ -4,7 +4,7 @@ They say what the kernels compute and are meant to be read and tested against, n
 read lengths on the host and check no arguments. Arithmetic is fp32, or fp64 for fp64 inputs.
 """
 
-from .attention import mla_decode, paged_decode, paged_prefill, ragged_prefill
+from .attention import mla_decode, paged_decode, paged_prefill, ragged_prefill, sparse_mla
 from .cache import append_cache, append_kv, rope_append_kv
 from .linear import add_rmsnorm_linear, linear
 from .merge import merge_states
@@ -28,6 +28,7 @@ __all__ = [
     "rmsnorm_quant",
     "rope_append_kv",
     "sample",
+    "sparse_mla",
     "topk",
     "topk_sigmoid",
     "topk_softmax",

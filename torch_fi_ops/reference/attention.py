@@ -213,6 +213,55 @@ def mla_decode(
     return paged_prefill(*paged, cu_seqlens_q, len(q), **options)
 
 
+def sparse_mla(
+    q: Tensor,
+    kv_cache: Tensor,
+    slots: Tensor,
+    scale: float,
+    *,
+    value_dim: int = 512,
+    q_pe: Tensor | None = None,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    k_scale_factor: float | None = None,
+    v_scale_factor: float | None = None,
+    lse: Tensor | None = None,
+    scratch: Tensor | None = None,
+    counters: Tensor | None = None,
+    batch_invariant: bool = False,
+    tactic: int = 0,
+) -> Tensor:
+    """`mla_decode` with a request for each token, over a copy of the rows that it names in pages of 1."""
+    named = slots >= 0
+    page_size = kv_cache.shape[1]
+    rows = kv_cache[slots[named].long() // page_size, slots[named].long() % page_size]
+    if rows.dtype == torch.uint8:
+        values, scales, rope = (x.flatten().clone() for x in rows.split([512, 16, 128], -1))
+        dtype = torch.promote_types(q.dtype, torch.float32)
+        latent = (
+            values.view(torch.float8_e4m3fn).view(-1, 128).to(dtype) * scales.view(torch.float32)[:, None]
+        )
+        rows = torch.cat([latent.view(-1, 512), rope.view(torch.bfloat16).view(-1, 64)], -1)
+    lengths = named.sum(-1)
+    table = (lengths.cumsum(0) - lengths)[:, None] + torch.arange(slots.shape[1], device=slots.device)
+    return mla_decode(
+        q,
+        rows[:, None],
+        table,
+        lengths,
+        scale,
+        value_dim=value_dim,
+        q_pe=q_pe,
+        sinks=sinks,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        k_scale_factor=k_scale_factor,
+        v_scale_factor=v_scale_factor,
+        lse=lse,
+    )
+
+
 def _gather(cache: Tensor, pages: Tensor, keys: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
     """The `[keys, Hkv, D]` entries at positions `keys` of the request that owns `pages`."""
     page_size = cache.shape[1]

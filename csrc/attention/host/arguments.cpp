@@ -75,7 +75,7 @@ void Arguments::describe_heads(int64_t kv_heads, int64_t value_dim) {
   }
   p_.kv_heads = kv_heads;
   p_.group = Divisor(q_.size(-2) / kv_heads);
-  p_.head_dim = k_.size(-1);
+  p_.head_dim = q_.size(-1) + (q_pe_ ? q_pe_.size(-1) : 0);
   p_.pe_first = q_.size(-1);
   p_.value_dim = value_dim;
   p_.cache_dtype = k_.dtype;
@@ -116,12 +116,22 @@ void Arguments::ragged_keys(const Tensor& k, const Tensor& v) {
   p_.max_keys = k_.size(0);
 }
 
-void Arguments::latent_keys(const Tensor& kv_cache, int64_t value_dim) {
+void Arguments::latent_keys(const Tensor& kv_cache, int64_t value_dim, bool may_be_packed) {
   k_ = v_ = call_.input("kv_cache", kv_cache);
   call_.need_dims(k_, 3, 3, "[pages, page_size, D]");
-  check_head_size(k_, kMaxLatentDim);
-  call_.need_dtype(k_, {q_.dtype, DType::e4m3});
-  call_.need_shape(k_, {k_.size(0), k_.size(1), q_.size(-1) + (q_pe_ ? q_pe_.size(-1) : 0)});
+  const int64_t columns = q_.size(-1) + (q_pe_ ? q_pe_.size(-1) : 0);
+  if (may_be_packed && k_.dtype == DType::u8) {
+    call_.need_unit_stride(k_);
+    call_.need_shape(k_, {k_.size(0), k_.size(1), PackedRow::kBytes});
+    if (columns != kMaxLatentDim)
+      call_.fail("q has ", columns, " columns, q_pe's included, but a packed kv_cache needs ", kMaxLatentDim);
+    if (value_dim != PackedRow::kValues)
+      call_.fail("value_dim is ", value_dim, ", but a packed kv_cache needs ", PackedRow::kValues);
+  } else {
+    check_head_size(k_, kMaxLatentDim);
+    call_.need_dtype(k_, {q_.dtype, DType::e4m3, may_be_packed ? DType::u8 : DType::e4m3});
+    call_.need_shape(k_, {k_.size(0), k_.size(1), columns});
+  }
   if (const int64_t most = lesser<int64_t>(k_.size(2), kMaxLatentValueDim);
       value_dim < 8 || value_dim % 8 || value_dim > most) {
     call_.fail("value_dim is ", value_dim, ", but must be a multiple of 8 from 8 to ", most);
@@ -155,6 +165,22 @@ void Arguments::ragged_requests(const Tensor& cu_seqlens_k) {
     call_.fail("cu_seqlens_k has shape ", bounds.shape, ", but must be [B + 1], for 0 to 2^29 requests");
   }
   p_.batch = bounds.size(0) - 1;
+}
+
+void Arguments::sparse_requests(const Tensor& slots) {
+  call_.need_dims(q_, 3, 3, "[T, H, D]");
+  const Arg table = call_.input("slots", slots);
+  call_.need_dtype(table, {DType::i32, DType::i64});
+  call_.need_dims(table, 2, 2, "[T, k]");
+  call_.need_shape(table, {q_.size(0), table.size(1)});
+  if (table.size(1) > kMaxKeys) call_.fail("slots has ", table.size(1), " columns, but the limit is 2^29");
+  if (k_.size(0) * k_.size(1) > INT32_MAX)
+    call_.fail("kv_cache has shape ", k_.shape, ", but needs fewer than 2^31 slots");
+  p_.batch = q_.size(0);
+  p_.table = {table.data, table.stride(1), table.dtype == DType::i64};
+  p_.table_stride = table.stride(0);
+  p_.max_keys = table.size(1);
+  p_.sparse = true;
 }
 
 void Arguments::packing(const Tensor& cu_seqlens_q, int64_t max_q_len, bool causal, int64_t window_right) {

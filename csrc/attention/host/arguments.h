@@ -37,10 +37,11 @@ class Arguments {
 
   void paged_keys(const Tensor& k_cache, const Tensor& v_cache);
   void ragged_keys(const Tensor& k, const Tensor& v);
-  void latent_keys(const Tensor& kv_cache, int64_t value_dim);
+  void latent_keys(const Tensor& kv_cache, int64_t value_dim, bool may_be_packed);
 
   void paged_requests(const Tensor& block_tables, const Tensor& seq_lens);
   void ragged_requests(const Tensor& cu_seqlens_k);
+  void sparse_requests(const Tensor& slots);
   void packing(const Tensor& cu_seqlens_q, int64_t max_q_len, bool causal, int64_t window_right);
 
   void options(const Options& options);

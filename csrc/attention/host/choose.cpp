@@ -2,76 +2,16 @@
 // with the chosen value's first. "8 x 4k" is a batch of 8 requests with 4096 keys each.
 #include "attention/host/choose.h"
 
+#include "attention/host/choose_common.h"
 #include "attention/schedule/work_tiles.h"
 
 namespace fi::attention {
 namespace {
 
-int max_blocks(const DeviceCaps& caps) { return lesser(caps.multiprocessors, kMaxBlocks); }
-
-// Query rows per request and KV head, at most.
-int query_rows(const Params& p) { return greater(p.max_q_len * p.group.value, 1); }
-
-int keys_within_a_page(const Params& p, int step_keys) {
-  return lesser(p.page_size.value & -p.page_size.value, step_keys);
-}
-
-cuda::CachePolicy cache_policy(bool read_once) {
-  return read_once ? cuda::CachePolicy::evict_first : cuda::CachePolicy::normal;
-}
-
-// The grid for `units` of work. If they are all as long, ranges then end where units do, or cut each unit in
-// the same places. It has at least `least` teams.
-int aligned_grid(int64_t units, int least, int most) {
-  for (int teams = most; teams >= least; --teams) {
-    if (teams % units == 0 || units % teams == 0) return teams;
-  }
-  return most;
-}
-
-// Among short ranges, more teams than `short_teams` cost more in the combine than they bring.
-void choose_teams(const Params& p, int64_t units, int max_teams, int64_t short_teams, Launch& l) {
-  // Three quarters of an H100's SMs saturate its memory, but the tensor cores need nearly all.
-  const int least = ceil_div(max_teams * (l.kernel == Kernel::mla_wgmma ? 15 : 12), 16);
-  const int all = aligned_grid(units, least, max_teams), few = lesser<int64_t>(all, short_teams);
-  const bool may_be_long = units * l.tiling.max_steps(p) >= l.tiling.long_range * all;
-  l.teams = Divisor(p.tactic.blocks(may_be_long ? all : few, max_teams));
-  l.tiling.short_ranges = p.tactic.blocks(few, max_teams);
-}
-
 // So little work that the prefill kernel's long prologue decides, even for many rows (9.0 against 14.9).
 bool is_little_work(const Params& p) {
   return double(ceil_div(query_rows(p), 16)) * p.kv_heads * p.batch * p.max_keys * p.head_dim <=
          200'000 * 128;
-}
-
-struct PipelineWishes {
-  bool exclusive;     // Whether a CTA keeps every other off its SM.
-  int producer_keys;  // One producer warp's share of a step.
-  int step_bytes, bytes_in_flight, running_sum_bytes;
-};
-
-void choose_pipeline(const Params& p, const DeviceCaps& caps, const PipelineWishes& wish, Launch& l) {
-  const int step_keys = 1 << l.tiling.keys_log2, room = caps.shared_per_block - kMaxStaticSharedBytes;
-  l.lookup_steps =
-      lesser<int64_t>((int64_t{31} * p.page_size.value + 1 - wish.producer_keys) / step_keys + 1, 1024);
-  l.stages = lesser(clamp(wish.bytes_in_flight / wish.step_bytes, 2, kMaxStages), room / wish.step_bytes);
-  l.shared_bytes = l.stages * wish.step_bytes;
-  if (p.batch_invariant) {
-    // Half an SM, less the kernel's static shared memory and the driver's kilobyte.
-    const int room_in_pairs = caps.shared_per_multiprocessor / 2 - (11 << 10);
-    // Where shared memory is large, the workspace has no room for a third slot of the largest size.
-    const bool alone = wish.exclusive || 3 * l.counters.items > 2 * kMaxItems;
-    const int with_sums = l.shared_bytes + wish.running_sum_bytes;
-    const bool fits = with_sums <= (alone ? room : lesser(room, room_in_pairs));
-    l.running_sum_offset = fits ? l.shared_bytes : -1;
-    if (fits) l.shared_bytes = with_sums;
-  }
-  if (wish.exclusive && caps.pdl)
-    l.shared_bytes = greater(l.shared_bytes, lesser(caps.shared_per_multiprocessor / 2, room));
-
-  constexpr int kLeadBytes = 192 << 10;
-  l.release_steps = wish.exclusive ? INT32_MAX : ceil_div(kLeadBytes, wish.step_bytes);
 }
 
 Launch choose_decode(const Params& p, const DeviceCaps& caps) {
@@ -122,65 +62,6 @@ Launch choose_decode(const Params& p, const DeviceCaps& caps) {
   return l;
 }
 
-Launch choose_mla_mma(const Params& p, const DeviceCaps& caps) {
-  using namespace mla;
-  const int rows = query_rows(p), dim = padded_value_dim(p);
-  // A second M tile, or a second CTA, needs the shared memory that running sums take or other GPUs lack.
-  const bool has_room = caps.shared_per_block > kPortableSharedBytes && !p.batch_invariant;
-  // 128 heads at 1 x 8k take 24.0 with one M tile and 27.6 with two.
-  const bool is_large = rows > 8 * kMmaRows || double(rows) * p.batch * p.max_keys > 1 << 22;
-  const bool two_m_tiles = has_room && rows > kMmaRows &&
-                           (p.tactic.names_a_unit() ? p.tactic.shape != Tactic::Shape::small : is_large);
-  const int tile_rows = two_m_tiles ? 2 * kMmaRows : kMmaRows, tiles = ceil_div(rows, tile_rows);
-  const int team_log2 = lesser(ceil_log2(tiles), 3), items = lesser(rows, tile_rows) * dim / 8;
-  const int64_t units = int64_t{greater(p.batch, 1)} * ceil_div(tiles, 1 << team_log2);
-  const bool pairs_up =
-      has_room && p.cache_dtype == DType::e4m3 && rows <= kMmaRows && 4 * units >= max_blocks(caps);
-  const int overhead_steps = p.batch <= 8 ? 1 : p.batch_invariant ? 4 : 2;
-  Launch l{Kernel::mla_mma,
-           {ceil_log2(tile_rows), team_log2, ceil_log2(kMmaKeys), overhead_steps},
-           {nullptr, items * (p.batch_invariant ? kItemsPerBinnedSum : 1)}};
-  l.team_log2 = team_log2, l.policy = cache_policy(tiles == 1);
-  // Teams are bound by their math, and keep as many CTAs busy with half the fixed splits.
-  if ((p.packed() ? p.group.value : rows) > kMmaRows) ++l.tiling.fixed_split_log2;
-  const int max_teams = lesser((pairs_up ? 2 : 1) * max_blocks(caps), kMaxBlocks) >> team_log2;
-  choose_teams(p, units, max_teams, 64 * units, l);
-  // More in flight than saturates the memory only shares it out less evenly. Many rows hold a stage for
-  // longer (62.0 with 112 KB against 67.3 with 80).
-  const int kb_in_flight = pairs_up ? 40 : (rows > kMmaRows) != p.tactic.flips_memory ? 112 : 80;
-  choose_pipeline(p, caps,
-                  {!pairs_up, kMmaKeys / producer_warps(p.cache_dtype),
-                   kMmaKeys * (dim + kRopeDim) * size_of(p.cache_dtype), kb_in_flight << 10,
-                   items * int(sizeof(BinnedSum<8>))},
-                  l);
-  return l;
-}
-
-bool suits_mla_wgmma(const Params& p) {
-  const bool exact = p.value_dim == mla::padded_value_dim(p) && p.head_dim == p.value_dim + mla::kRopeDim;
-  const bool copyable =
-      p.cache_aligned && p.cache_dtype == p.dtype && p.page_size.value % 8 == 0 && p.pages > 0;
-  // A batch that cannot be long is better off with smaller tiles, whose partial results are smaller too.
-  const bool pays = query_rows(p) > 32 && double(query_rows(p)) * p.batch * p.max_keys > 1 << 21;
-  return !p.batch_invariant && p.tactic.wants_wgmma(pays) && exact && copyable && p.q_aligned &&
-         p.out_aligned && (p.pe_first == p.head_dim || p.pe_first == p.value_dim);
-}
-
-Launch choose_mla_wgmma(const Params& p, const DeviceCaps& caps) {
-  using namespace mla;
-  const int rows = query_rows(p), tiles = ceil_div(rows, kWgmmaRows);
-  const int team_log2 = lesser(ceil_log2(tiles & -tiles), 2);  // No CTA of a team is left without a tile.
-  const int64_t units = int64_t{greater(p.batch, 1)} * ceil_div(tiles, 1 << team_log2);
-  Launch l{Kernel::mla_wgmma,
-           {ceil_log2(kWgmmaRows), team_log2, ceil_log2(kWgmmaKeys), 5},
-           {nullptr, lesser(rows, kWgmmaRows) * p.value_dim / 8}};
-  l.team_log2 = team_log2, l.policy = cache_policy(tiles == 1);
-  l.box_keys = keys_within_a_page(p, kWgmmaKeys);
-  l.tiling.long_range = 8;
-  choose_teams(p, units, max_blocks(caps) >> team_log2, 32 * units, l);
-  return l;
-}
-
 bool suits_prefill(const Params& p, const DeviceCaps& caps) {
   const auto aligned = [](const QueryView& x) {
     return !((reinterpret_cast<uintptr_t>(x.data) | x.request_stride | x.token_stride | x.head_stride) % 16);
@@ -217,7 +98,7 @@ void choose_prefetch(const Params& p, Launch& l) {
   const double bytes = clamp(double(key_bytes) * p.batch * seen_keys / 3, 4.5e6, 12e6);
   const int keys = bytes / key_bytes, runs = l.blocks() * 32 * kPrefetchWarps / p.kv_heads;
   const int requests = lesser(p.batch, lesser(keys, runs));
-  if (p.ragged() || requests == 0) return;
+  if (p.ragged() || p.sparse || requests == 0) return;
   const int per_request = lesser(keys / requests, seen_keys);
   const int run_keys =
       keys_within_a_page(p, lesser(1 << ceil_log2(ceil_div(per_request * requests, runs)), 2));
@@ -228,9 +109,8 @@ void choose_prefetch(const Params& p, Launch& l) {
 }  // namespace
 
 Launch choose(const Params& p, const DeviceCaps& caps) {
-  const bool wgmma = caps.wgmma && (p.latent ? suits_mla_wgmma(p) : suits_prefill(p, caps));
-  Launch l = p.latent ? (wgmma ? choose_mla_wgmma : choose_mla_mma)(p, caps)
-                      : (wgmma ? choose_prefill : choose_decode)(p, caps);
+  const auto dense = caps.wgmma && suits_prefill(p, caps) ? choose_prefill : choose_decode;
+  Launch l = (p.latent ? choose_mla : dense)(p, caps);
   choose_prefetch(p, l);
   return l;
 }

@@ -22,6 +22,13 @@ void check_data(const Call& call, const Params& p) {
     }
     if (p.ragged() || r.q_len == 0 || r.first_key == r.length) continue;
     const Indices pages = table_row(p, i);
+    for (int j = 0; p.sparse && j < r.length; ++j) {
+      if (pages[j] < -1 || pages[j] >= slot_count(p)) {
+        call.fail("slots[", i, ", ", j, "] is ", pages[j], ", but must be -1 or one of the cache's ",
+                  slot_count(p), " slots");
+      }
+    }
+    if (p.sparse) continue;
     for (int j = p.page_size.quotient(r.first_key); j <= p.page_size.quotient(r.length - 1); ++j) {
       if (pages[j] < 0 || pages[j] >= p.pages) {
         call.fail("block_tables[", i, ", ", j, "] is ", pages[j], ", but must be one of the cache's ",

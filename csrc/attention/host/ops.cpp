@@ -70,9 +70,24 @@ Result<Out...> mla_decode(Tensor q, Tensor kv_cache, Tensor block_tables, Tensor
         ", but ragged queries need both");
   }
   if (q_pe) a.last_query_columns(*q_pe);
-  a.latent_keys(kv_cache, value_dim);
+  a.latent_keys(kv_cache, value_dim, false);
   a.paged_requests(block_tables, seq_lens);
   if (cu_seqlens_q) a.packing(*cu_seqlens_q, *max_q_len, true, -1);
+  a.options({scale, -1, 0, sinks, k_scale, v_scale, k_scale_factor, v_scale_factor, std::nullopt,
+             batch_invariant, tactic});
+  return Result<Out...>(a.run({MaybeTensor(out...), lse, scratch, counters}));
+}
+
+template <class... Out>
+Result<Out...> sparse_mla(Tensor q, Tensor kv_cache, Tensor slots, double scale, int64_t value_dim,
+                          MaybeTensor q_pe, MaybeTensor sinks, MaybeTensor k_scale, MaybeTensor v_scale,
+                          MaybeNumber k_scale_factor, MaybeNumber v_scale_factor, MaybeTensor lse,
+                          MaybeTensor scratch, MaybeTensor counters, bool batch_invariant, int64_t tactic,
+                          Out... out) {
+  Arguments a("sparse_mla", q, false);
+  if (q_pe) a.last_query_columns(*q_pe);
+  a.latent_keys(kv_cache, value_dim, true);
+  a.sparse_requests(slots);
   a.options({scale, -1, 0, sinks, k_scale, v_scale, k_scale_factor, v_scale_factor, std::nullopt,
              batch_invariant, tactic});
   return Result<Out...>(a.run({MaybeTensor(out...), lse, scratch, counters}));
@@ -87,6 +102,8 @@ void register_ops(Library& m) {
   m.impl("ragged_prefill.out", TORCH_BOX(&ragged_prefill<Tensor>));
   m.impl("mla_decode", TORCH_BOX(&mla_decode<>));
   m.impl("mla_decode.out", TORCH_BOX(&mla_decode<Tensor>));
+  m.impl("sparse_mla", TORCH_BOX(&sparse_mla<>));
+  m.impl("sparse_mla.out", TORCH_BOX(&sparse_mla<Tensor>));
 }
 
 }  // namespace

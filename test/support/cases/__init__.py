@@ -13,6 +13,7 @@ from .merge import MERGE_STATES
 from .mla import MLA_DECODE
 from .norm import ADD_RMSNORM, ADD_RMSNORM_QUANT, RMSNORM, RMSNORM_QUANT
 from .sampling import SAMPLE, VERIFY_DRAFT
+from .sparse_mla import SPARSE_MLA
 from .topk import TOPK, TOPK_SIGMOID, TOPK_SOFTMAX
 
 CASES = [
@@ -20,6 +21,7 @@ CASES = [
     PAGED_PREFILL,
     RAGGED_PREFILL,
     MLA_DECODE,
+    SPARSE_MLA,
     MERGE_STATES,
     APPEND_CACHE,
     APPEND_KV,

@@ -1,0 +1,72 @@
+// The choice between the two MLA kernels, and of their tiles and grids.
+#include "attention/host/choose_common.h"
+
+namespace fi::attention {
+namespace {
+
+Launch choose_mla_mma(const Params& p, const DeviceCaps& caps) {
+  using namespace mla;
+  const int rows = query_rows(p), dim = padded_value_dim(p);
+  // A second M tile, or a second CTA, needs the shared memory that running sums take or other GPUs lack.
+  const bool has_room = caps.shared_per_block > kPortableSharedBytes && !p.batch_invariant;
+  // 128 heads at 1 x 8k take 24.0 with one M tile and 27.6 with two.
+  const bool is_large = rows > 8 * kMmaRows || double(rows) * p.batch * p.max_keys > 1 << 22;
+  const bool two_m_tiles = has_room && rows > kMmaRows &&
+                           (p.tactic.names_a_unit() ? p.tactic.shape != Tactic::Shape::small : is_large);
+  const int tile_rows = two_m_tiles ? 2 * kMmaRows : kMmaRows, tiles = ceil_div(rows, tile_rows);
+  const int team_log2 = lesser(ceil_log2(tiles), 3), items = lesser(rows, tile_rows) * dim / 8;
+  const int64_t units = int64_t{greater(p.batch, 1)} * ceil_div(tiles, 1 << team_log2);
+  const bool pairs_up =
+      has_room && p.cache_dtype == DType::e4m3 && rows <= kMmaRows && 4 * units >= max_blocks(caps);
+  const int overhead_steps = p.batch <= 8 ? 1 : p.batch_invariant ? 4 : 2;
+  Launch l{Kernel::mla_mma,
+           {ceil_log2(tile_rows), team_log2, ceil_log2(kMmaKeys), overhead_steps},
+           {nullptr, items * (p.batch_invariant ? kItemsPerBinnedSum : 1)}};
+  l.team_log2 = team_log2, l.policy = cache_policy(tiles == 1);
+  // Teams are bound by their math, and keep as many CTAs busy with half the fixed splits.
+  if ((p.packed() ? p.group.value : rows) > kMmaRows) ++l.tiling.fixed_split_log2;
+  const int max_teams = lesser((pairs_up ? 2 : 1) * max_blocks(caps), kMaxBlocks) >> team_log2;
+  choose_teams(p, units, max_teams, 64 * units, l);
+  // More in flight than saturates the memory only shares it out less evenly. Many rows hold a stage for
+  // longer (62.0 with 112 KB against 67.3 with 80).
+  const int kb_in_flight = pairs_up ? 40 : (rows > kMmaRows) != p.tactic.flips_memory ? 112 : 80;
+  choose_pipeline(p, caps,
+                  {!pairs_up, kMmaKeys / producer_warps(p.cache_dtype),
+                   kMmaKeys * (dim + kRopeDim) * size_of(p.cache_dtype), kb_in_flight << 10,
+                   items * int(sizeof(BinnedSum<8>))},
+                  l);
+  return l;
+}
+
+bool suits_mla_wgmma(const Params& p) {
+  const bool exact = p.value_dim == mla::padded_value_dim(p) && p.head_dim == p.value_dim + mla::kRopeDim;
+  const bool copyable =
+      p.cache_aligned && p.cache_dtype == p.dtype && p.page_size.value % 8 == 0 && p.pages > 0;
+  // A batch that cannot be long is better off with smaller tiles, whose partial results are smaller too.
+  const bool pays = query_rows(p) > 32 && double(query_rows(p)) * p.batch * p.max_keys > 1 << 21;
+  return !p.batch_invariant && p.tactic.wants_wgmma(pays) && exact && copyable && p.q_aligned &&
+         p.out_aligned && (p.pe_first == p.head_dim || p.pe_first == p.value_dim);
+}
+
+Launch choose_mla_wgmma(const Params& p, const DeviceCaps& caps) {
+  using namespace mla;
+  const int rows = query_rows(p), tiles = ceil_div(rows, kWgmmaRows);
+  const int team_log2 = lesser(ceil_log2(tiles & -tiles), 2);  // No CTA of a team is left without a tile.
+  const int64_t units = int64_t{greater(p.batch, 1)} * ceil_div(tiles, 1 << team_log2);
+  Launch l{Kernel::mla_wgmma,
+           {ceil_log2(kWgmmaRows), team_log2, ceil_log2(kWgmmaKeys), 5},
+           {nullptr, lesser(rows, kWgmmaRows) * p.value_dim / 8}};
+  l.team_log2 = team_log2, l.policy = cache_policy(tiles == 1);
+  l.box_keys = keys_within_a_page(p, kWgmmaKeys);
+  l.tiling.long_range = 8;
+  choose_teams(p, units, max_blocks(caps) >> team_log2, 32 * units, l);
+  return l;
+}
+
+}  // namespace
+
+Launch choose_mla(const Params& p, const DeviceCaps& caps) {
+  return (caps.wgmma && suits_mla_wgmma(p) ? choose_mla_wgmma : choose_mla_mma)(p, caps);
+}
+
+}  // namespace fi::attention
