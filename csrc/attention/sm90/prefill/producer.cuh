@@ -4,6 +4,7 @@
 #include "attention/common/paged_kv.cuh"
 #include "attention/common/query.cuh"
 #include "attention/sm90/prefill/shared.cuh"
+#include "cuda/widen.cuh"
 
 namespace fi::attention::prefill {
 
@@ -37,14 +38,6 @@ template <DType kType, class Tile>
 __device__ __forceinline__ void widen_in_place(Tile& tile) {
   using cuda::kAtomBytes;
   constexpr int kBatch = 4;
-  const auto widen = [](uint32_t pair) {
-    const uint32_t halves = cuda::widen_e4m3(pair);
-    const float2 x = cuda::unpack(DType::f16, halves);
-    return kType == DType::f16 ? halves : cuda::pack(kType, x.x, x.y);
-  };
-  const auto widen_words = [&](uint32_t a, uint32_t b) {
-    return uint4{widen(a), widen(a >> 16), widen(b), widen(b >> 16)};
-  };
   const auto chunk = [&](int at) -> uint4& { return *reinterpret_cast<uint4*>(tile.bytes + at); };
   const unsigned row = threadIdx.x % 8, quarter = threadIdx.x % 32 / 8;
 #pragma unroll 1
@@ -59,8 +52,8 @@ __device__ __forceinline__ void widen_in_place(Tile& tile) {
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        chunk(to + at + i * kAtomBytes) = widen_words(raw[i].x, raw[i].y);
-        chunk((to ^ 16) + at + i * kAtomBytes) = widen_words(raw[i].z, raw[i].w);
+        chunk(to + at + i * kAtomBytes) = cuda::widen_chunk<kType>(raw[i].x, raw[i].y);
+        chunk((to ^ 16) + at + i * kAtomBytes) = cuda::widen_chunk<kType>(raw[i].z, raw[i].w);
       }
     }
   }

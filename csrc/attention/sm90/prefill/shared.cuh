@@ -4,28 +4,13 @@
 #include "attention/combine/residency.cuh"
 #include "attention/host/choose.h"
 #include "attention/schedule/work_tiles.h"
+#include "attention/sm90/panels.cuh"
 #include "cuda/pipeline.cuh"
 #include "cuda/tma.cuh"
-#include "cuda/wgmma.cuh"
 
 namespace fi::attention::prefill {
 
 constexpr int kConsumerWarps = 8, kProducerWarps = 4, kThreads = 32 * (kConsumerWarps + kProducerWarps);
-
-// A tile is cut into panels of 64 columns, whose rows are 128 swizzled bytes.
-template <int kTileRows, int kColumns>
-struct Panels {
-  static constexpr int kCount = kColumns / 64, kPanelBytes = kTileRows * 128;
-
-  alignas(cuda::kAtomBytes) uint8_t bytes[kCount * kPanelBytes];
-
-  __device__ uint32_t address() const { return cuda::smem_address(bytes); }
-  static __device__ int offset(unsigned row, unsigned chunk) {
-    return chunk / 8 * kPanelBytes + row / 8 * cuda::kAtomBytes + cuda::swizzled(row, chunk % 8);
-  }
-  // Of a slice of 16 columns.
-  static constexpr int slice_offset(int slice) { return slice / 4 * kPanelBytes + slice % 4 * 32; }
-};
 
 // Only the `kGeneral` kernel copies row by row, takes FP8 or has a soft cap, which keeps the other's code
 // short.
