@@ -52,8 +52,8 @@ __device__ __forceinline__ void widen_in_place(Tile& tile) {
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        chunk(to + at + i * kAtomBytes) = cuda::widen_chunk<kType>(raw[i].x, raw[i].y);
-        chunk((to ^ 16) + at + i * kAtomBytes) = cuda::widen_chunk<kType>(raw[i].z, raw[i].w);
+        chunk(to + at + i * kAtomBytes) = cuda::widen_e4m3_to<kType>(raw[i].x, raw[i].y);
+        chunk((to ^ 16) + at + i * kAtomBytes) = cuda::widen_e4m3_to<kType>(raw[i].z, raw[i].w);
       }
     }
   }
