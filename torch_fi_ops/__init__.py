@@ -1,8 +1,9 @@
 """The inference kernels of an LLM server as PyTorch ops. Importing this defines `torch.ops.fi`."""
 
 from .attention import mla_decode, paged_decode, paged_prefill, ragged_prefill
-from .cache import append_cache, append_kv, rope_append_kv
+from .cache import append_cache, append_kv, append_packed, rope_append_kv
 from .comm import Communicator
+from .indexer import indexer_scores
 from .linear import add_rmsnorm_linear, linear
 from .merge import merge_states
 from .norm import add_rmsnorm, add_rmsnorm_quant, gemma_add_rmsnorm, gemma_rmsnorm, rmsnorm, rmsnorm_quant
@@ -22,9 +23,11 @@ __all__ = [
     "add_rmsnorm_quant",
     "append_cache",
     "append_kv",
+    "append_packed",
     "autotune",
     "gemma_add_rmsnorm",
     "gemma_rmsnorm",
+    "indexer_scores",
     "linear",
     "merge_states",
     "mla_decode",

@@ -14,6 +14,10 @@ define(
     "append_kv(Tensor k, Tensor v, Tensor(a!) kv_cache, Tensor slots, *, Tensor(b!)? v_cache=None, "
     f"{KV_SCALES}) -> ()"
 )
+define(
+    "append_packed(Tensor x, Tensor(a!) cache, Tensor slots, *, Tensor? x_pe=None, bool pow2_scales=False) "
+    "-> ()"
+)
 
 _ROPE = (
     "Tensor q, Tensor k, Tensor v, Tensor(a!) kv_cache, Tensor slots, Tensor? positions, Tensor cos_sin, *, "
@@ -77,6 +81,27 @@ def append_kv(
         torch.ops.fi.append_kv.default(k, v, kv_cache, slots, **options)
     except TYPE_ERRORS:
         check_types(append_kv, locals())
+        raise
+
+
+def append_packed(
+    x: Tensor, cache: Tensor, slots: Tensor, *, x_pe: Tensor | None = None, pow2_scales: bool = False
+) -> None:
+    """Quantises each 128 values of `x[t]` to e4m3 with a scale of their own, into slot `slots[t]`.
+
+    Args:
+        x: An indexer's keys, `[T, 128]`, or latents with their RoPE keys, `[T, 576]`.
+        cache: uint8, in one of vLLM's two layouts. `[pages, page_size, 132]` is for an indexer's keys: a
+            page holds the values of all its tokens, then their fp32 scales. `[pages, page_size, 656]` is for
+            latents: a token holds 512 values, their four scales, and the RoPE key in bf16.
+        slots: As in `append_cache`.
+        x_pe: The RoPE keys apart, `[T, 64]`. `x` is then `[T, 512]`.
+        pow2_scales: Whether a scale, which is the largest magnitude over 448, is rounded up to a power of 2.
+    """
+    try:
+        torch.ops.fi.append_packed.default(x, cache, slots, x_pe=x_pe, pow2_scales=pow2_scales)
+    except TYPE_ERRORS:
+        check_types(append_packed, locals())
         raise
 
 

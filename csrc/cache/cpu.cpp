@@ -109,6 +109,36 @@ FI_VECTORIZED void rotate_queries(const RopeParams& p, int64_t begin, int64_t en
   }
 }
 
+// As `append_shares`.
+FI_VECTORIZED void pack_shares(const PackedParams& packed, int64_t shares, int64_t begin, int64_t end) {
+  const Params& p = packed.rows;
+  alignas(64) float row[kLatentValues];
+  for (int64_t token = 0; token < p.tokens; ++token) {
+    const int64_t slot = p.slots[token], share = slot / kSlotRun % shares;
+    if (slot < 0 || share < begin || share >= end) continue;
+    const auto [values, scales] = packed.place(slot);
+    cpu::load_row(p.dtype, p.writes[0].x.at(token, 0), p.writes[0].width, row);
+    for (int first = 0; first < p.writes[0].width; first += kPackedGroup) {
+      float *group = row + first, amax = 0;
+      for (int i = 0; i < kPackedGroup; ++i) amax = greater(amax, std::abs(group[i]));  // Skips NaN.
+      const float scale = packed_scale(amax, packed.latent, packed.pow2_scales);
+      reinterpret_cast<float*>(scales)[first / kPackedGroup] = scale;
+#pragma omp simd
+      for (int i = 0; i < kPackedGroup; ++i) {
+        const float x = group[i] / scale;
+        group[i] = cpu::select(x != x, NAN, x);  // A GPU's NaN has no sign.
+      }
+      cpu::store_row(group, kPackedGroup, DType::e4m3, values + first);
+    }
+    if (packed.latent && p.dtype == DType::bf16) {
+      std::copy_n(p.writes[1].x.at(token, 0), 2 * kLatentRope, values + kLatentRopeOffset);
+    } else if (packed.latent) {
+      cpu::load_row(p.dtype, p.writes[1].x.at(token, 0), kLatentRope, row);
+      cpu::store_row(row, kLatentRope, DType::bf16, values + kLatentRopeOffset);
+    }
+  }
+}
+
 int64_t count_shares(const Params& p, int64_t other_elements) {
   int64_t elements = other_elements;
   for (const Write& write : p.writes) elements += p.tokens * write.heads * write.width;
@@ -120,6 +150,11 @@ int64_t count_shares(const Params& p, int64_t other_elements) {
 void append_cpu(const Params& p) {
   const int64_t shares = count_shares(p, 0);
   parallel_for(shares, 1, [&](int64_t begin, int64_t end) { append_shares(p, nullptr, shares, begin, end); });
+}
+
+void append_packed_cpu(const PackedParams& p) {
+  const int64_t shares = count_shares(p.rows, 0);
+  parallel_for(shares, 1, [&](int64_t begin, int64_t end) { pack_shares(p, shares, begin, end); });
 }
 
 void rope_append_cpu(const RopeParams& p) {

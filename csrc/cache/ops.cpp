@@ -1,4 +1,5 @@
-// append_cache, append_kv and rope_append_kv: checks and registration.
+// append_cache, append_kv, append_packed and rope_append_kv: checks and registration.
+#include "cache/key_pages.h"
 #include "cache/params.h"
 #include "host/call.h"
 
@@ -144,6 +145,48 @@ void append_kv(Tensor k, Tensor v, Tensor kv_cache, Tensor slots, MaybeTensor v_
                    call, {k, v, kv_cache, slots, v_cache, k_scale, v_scale, k_scale_factor, v_scale_factor}));
 }
 
+void append_packed(Tensor x_tensor, Tensor cache_tensor, Tensor slots, MaybeTensor x_pe_tensor,
+                   bool pow2_scales) {
+  const Call call("append_packed", "x", x_tensor);
+  const Arg x = call.input("x", x_tensor), cache = call.output("cache", cache_tensor);
+  const Arg x_pe = call.input("x_pe", x_pe_tensor);
+  call.need_dtype(cache, {DType::u8});
+  if (cache.dim() != 3 || (cache.size(2) != kKeyBytes && cache.size(2) != kLatentBytes))
+    call.fail("cache has shape ", cache.shape, ", but must be [pages, page_size, 132 or 656]");
+  const bool latent = cache.size(2) == kLatentBytes;
+  if (latent) {
+    call.need_unit_stride(cache);
+    if (cache.numel() > 0 && !cache.aligned(4))
+      call.fail("cache has a token that is not aligned to 4 bytes, but its fp32 scales must be");
+  } else {
+    need_whole_pages(call, cache);
+    if (x_pe) call.fail("x_pe was given, but a cache of 132 bytes a token has no place for it");
+  }
+  const int width = latent ? kLatentValues : kPackedGroup;
+  call.need_dims(x, 2, 2, "[T, D]");
+  call.need_dtype(x, {DType::f16, DType::bf16, DType::f32});
+  call.need_shape(x, {x.size(0), latent && !x_pe ? width + kLatentRope : width});
+  call.need_unit_stride(x);
+  call.need_dtype(x_pe, {x.dtype});
+  call.need_shape(x_pe, {x.size(0), kLatentRope});
+  call.need_unit_stride(x_pe);
+
+  PackedParams p{.latent = latent, .pow2_scales = pow2_scales};
+  const PagedView pool{cache.data, cache.stride(0), latent ? cache.stride(1) : kPackedGroup};
+  p.rows.writes[0] = {{x.data, x.stride(0)}, pool, {}, 1, width};
+  p.rows.writes[1].x =
+      x_pe ? TokenView{x_pe.data, x_pe.stride(0)} : TokenView{x.data + width * size_of(x.dtype), x.stride(0)};
+  p.rows.aligned = x.aligned(16) && x_pe.aligned(16);
+  p.cache_aligned = (reinterpret_cast<uintptr_t>(pool.data) | pool.page_stride | pool.token_stride) % 16 == 0;
+  describe_slots(call, x, cache, 1, slots, p.rows);
+  if (p.rows.tokens == 0) return;
+  if (!call.on_gpu()) {
+    append_packed_cpu(p);
+  } else if constexpr (kWithCuda) {
+    append_packed_cuda(p, call.gpu());
+  }
+}
+
 struct Rotation {
   const Tensor& q;
   const MaybeTensor& positions;
@@ -263,6 +306,7 @@ void rope_append_kv_out(Tensor q, Tensor k, Tensor v, Tensor kv_cache, Tensor sl
 void register_ops(Library& m) {
   m.impl("append_cache", TORCH_BOX(&append_cache));
   m.impl("append_kv", TORCH_BOX(&append_kv));
+  m.impl("append_packed", TORCH_BOX(&append_packed));
   m.impl("rope_append_kv", TORCH_BOX(&rope_append_kv));
   m.impl("rope_append_kv.out", TORCH_BOX(&rope_append_kv_out));
 }

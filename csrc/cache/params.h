@@ -1,6 +1,7 @@
 // What a cache write is told.
 #pragma once
 
+#include "cache/packed.h"
 #include "core/views.h"
 
 namespace fi::cache {
@@ -49,6 +50,24 @@ struct RopeParams {
   float eps;
 };
 
+// append_packed. `rows.writes` are the values and a latent's RoPE key, and `rows.aligned` covers their `x`
+// alone.
+struct PackedParams {
+  Params rows;
+  bool latent, pow2_scales;
+  bool cache_aligned;  // To 16 bytes. It always is to 4.
+
+  struct Place {
+    char *values, *scales;
+  };
+  FI_HD Place place(int64_t slot) const {
+    const int64_t page = uint64_t(slot) / uint64_t(rows.page_size), token = slot - page * rows.page_size;
+    const PagedView& pool = rows.writes[0].pool;
+    char* values = pool.at(page, token, 0);
+    return {values, latent ? values + kLatentValues : pool.at(page, rows.page_size, 0) + 4 * token};
+  }
+};
+
 constexpr int kMaxRopeHeadDim = 512;
 
 // Every position is a row of `cos_sin`. On the GPU, one that is not gives NaN in that token's q and K.
@@ -58,5 +77,7 @@ void rope_append_cuda(const RopeParams& p, Gpu gpu);
 // No slot is past the cache. Negative ones are skipped.
 void append_cpu(const Params& p);
 void append_cuda(const Params& p, Gpu gpu);
+void append_packed_cpu(const PackedParams& p);
+void append_packed_cuda(const PackedParams& p, Gpu gpu);
 
 }  // namespace fi::cache

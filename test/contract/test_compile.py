@@ -30,6 +30,9 @@ def test_opcheck(case, variant, form, device):
     # The schema check cannot compare FP8 arguments. `Call.read` also sees a write to an input.
     if not any(isinstance(x, torch.Tensor) and x.dtype in (FP8, E5M2) for x in (*args, *keywords.values())):
         checks.append("test_schema")
+    # That check would compare what the op does not write. The next test compiles it too.
+    if case.unwritten and form == "default":
+        checks.remove("test_aot_dispatch_dynamic")
     torch.library.opcheck(overload, args, keywords, test_utils=checks)
 
 

@@ -18,6 +18,7 @@ SELF_CONTAINED = [
     "cache",
     "calling",
     "flash_attn",
+    "indexer",
     "linear",
     "mla",
     "norm",

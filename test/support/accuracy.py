@@ -15,7 +15,8 @@ class RoundedProducts(TorchFunctionMode):
 
     def __init__(self, dtype):
         super().__init__()
-        self.dtype = dtype
+        # A product of FP8 operands, which bf16 holds exactly, has a bf16 result.
+        self.dtype = torch.bfloat16 if dtype.itemsize == 1 else dtype
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         if func is not torch.einsum:

@@ -42,11 +42,18 @@ def _geometry(shape, itemsize, layout, rng):
 
 
 class Buffer:
-    """`tensor` is a copy of `value` on `device`, with poison before it, after it and in its gaps."""
+    """`tensor` is a copy of `value` on `device`, with poison before it, after it and in its gaps.
 
-    def __init__(self, value, device, layout, rng):
+    A `packed` cache is laid out as if each page were a row of 32-bit words.
+    """
+
+    def __init__(self, value, device, layout, rng, packed=False):
         size = value.element_size()
-        strides, offset, span = _geometry(value.shape, size, layout, rng)
+        if packed and layout != "spread":
+            (stride, _), offset, span = _geometry((len(value), value.shape[1:].numel() // 4), 4, layout, rng)
+            strides, offset, span = (4 * stride, value.shape[2], 1), 4 * offset, 4 * span
+        else:
+            strides, offset, span = _geometry(value.shape, size, layout, rng)
         self._dtype = value.dtype
         self._geometry = (value.shape, strides, GUARD_BYTES // size + offset)
         self._initial = poisoned(2 * GUARD_BYTES + (offset + span) * size, torch.uint8)

@@ -55,7 +55,7 @@ class Call:
         rng = random.Random(seed)
         layouts = layout if isinstance(layout, dict) else dict.fromkeys(values | blanks, layout)
         self.buffers = {
-            name: Buffer(value, device, layouts.get(name, "dense"), rng)
+            name: Buffer(value, device, layouts.get(name, "dense"), rng, name in case.packed)
             for name, value in (values | blanks).items()
             if isinstance(value, torch.Tensor)
         }
@@ -123,6 +123,8 @@ class Call:
             self.fail_on("counters", problem)
         if returned is not None:
             results |= {name: x.cpu() for name, x in zip(self.case.results, as_tuple(returned), strict=True)}
+            for name, mask in self.case.unwritten(results).items() if self.case.unwritten else ():
+                results[name] = results[name].masked_fill(mask, torch.nan)
         return results
 
     def check(self, returned=None):

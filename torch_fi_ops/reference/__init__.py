@@ -5,7 +5,8 @@ read lengths on the host and check no arguments. Arithmetic is fp32, or fp64 for
 """
 
 from .attention import mla_decode, paged_decode, paged_prefill, ragged_prefill, sparse_mla
-from .cache import append_cache, append_kv, rope_append_kv
+from .cache import append_cache, append_kv, append_packed, rope_append_kv
+from .indexer import indexer_scores
 from .linear import add_rmsnorm_linear, linear
 from .merge import merge_states
 from .norm import add_rmsnorm, add_rmsnorm_quant, rmsnorm, rmsnorm_quant
@@ -18,6 +19,8 @@ __all__ = [
     "add_rmsnorm_quant",
     "append_cache",
     "append_kv",
+    "append_packed",
+    "indexer_scores",
     "linear",
     "merge_states",
     "mla_decode",

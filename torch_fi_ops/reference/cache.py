@@ -53,6 +53,40 @@ def append_kv(
 
 
 @torch.no_grad()
+def append_packed(
+    x: Tensor, cache: Tensor, slots: Tensor, *, x_pe: Tensor | None = None, pow2_scales: bool = False
+) -> None:
+    """Store groups of 128 values in e4m3 with their fp32 scales, in the layout of `cache`'s last size.
+
+    A scale is the group's largest magnitude, NaN aside, over 448, with vLLM's floor for that layout.
+    """
+    x = x if x_pe is None else torch.cat([x, x_pe], -1)
+    live, page_size, latent = slots >= 0, cache.shape[1], cache.shape[2] == 656
+    rows, pages, tokens = (
+        x[: len(slots)][live],
+        slots[live].long() // page_size,
+        slots[live].long() % page_size,
+    )
+    groups = rows[:, :512].float().unflatten(1, (-1, 128))
+    amax = groups.abs().nan_to_num(0.0, torch.inf).amax(-1, keepdim=True)
+    largest = torch.full_like(amax, 448)  # A GPU would multiply by a number's reciprocal.
+    scales = (amax / largest).clamp(min=2.0**-126) if latent else amax.clamp(min=1e-4) / largest
+    if pow2_scales:
+        scales = scales.double().log2().ceil().exp2().float()
+    quotients = (groups / scales).clamp(-448, 448).flatten(1)
+    values = quotients.to(torch.float8_e4m3fn).view(torch.uint8).masked_fill(quotients.isnan(), 0x7F)
+    scale_bytes = scales.view(torch.uint8).flatten(1)
+    if latent:
+        cache[pages, tokens] = torch.cat([values, scale_bytes, rows[:, 512:].bfloat16().view(torch.uint8)], 1)
+    else:
+        all_values, all_scales = cache.view(len(cache), page_size * 132).split(
+            [page_size * 128, page_size * 4], 1
+        )
+        all_values.unflatten(1, (-1, 128))[pages, tokens] = values
+        all_scales.unflatten(1, (-1, 4))[pages, tokens] = scale_bytes
+
+
+@torch.no_grad()
 def rope_append_kv(
     q: Tensor,
     k: Tensor,

@@ -1,7 +1,6 @@
 """Each pin is a statement of its own, since expecttest cannot rewrite a string within an assignment."""
 
-from . import attention, cache, linear, merge, mla, norm, sampling, topk
+from . import attention, cache, indexer, linear, merge, mla, norm, sampling, topk
 
-PINS = (
-    attention.PINS | cache.PINS | linear.PINS | merge.PINS | mla.PINS | norm.PINS | topk.PINS | sampling.PINS
-)
+_FAMILIES = (attention, cache, indexer, linear, merge, mla, norm, sampling, topk)
+PINS = {name: pin for family in _FAMILIES for name, pin in family.PINS.items()}

@@ -149,3 +149,29 @@ out with more dimensions -> rope_append_kv: out has shape [1, 1, 9, 6, 64], but 
 out with a last stride of 2 -> rope_append_kv: out has strides [768, 128, 2], but its last stride must be 1
 out broadcast -> rope_append_kv: out has strides [0, 64, 1], but is written, so its elements must not overlap
 """))
+PINS.update(append_packed=Expect("""\
+fi::append_packed(Tensor x, Tensor(a!) cache, Tensor slots, *, Tensor? x_pe=None, bool pow2_scales=False) -> ()
+
+x with heads -> append_packed: x has shape [9, 1, 512], but must be [T, D]
+x with the RoPE key beside x_pe -> append_packed: x has shape [9, 576], but must have shape [9, 512]
+x without a RoPE key -> append_packed: x has shape [9, 512], but must have shape [9, 576]
+x too wide for an indexer's cache -> append_packed: x has shape [9, 512], but must have shape [9, 128]
+x_pe for an indexer's cache -> append_packed: x_pe was given, but a cache of 132 bytes a token has no place for it
+x_pe narrower -> append_packed: x_pe has shape [9, 56], but must have shape [9, 64]
+x_pe of another 16-bit type -> append_packed: x_pe is float16, but must be bfloat16
+cache of 576 bytes a token -> append_packed: cache has shape [3, 16, 576], but must be [pages, page_size, 132 or 656]
+cache in FP8 -> append_packed: cache is float8_e4m3fn, but must be uint8
+cache misaligned -> append_packed: cache has a token that is not aligned to 4 bytes, but its fp32 scales must be
+cache with gaps in an indexer's page -> append_packed: cache has strides [10496, 656, 1], but each of its pages must be contiguous
+slots for more rows than there are -> append_packed: slots has 10 entries, but x has only 9 rows
+x in torch.float64 -> append_packed: x is float64, but must be float16, bfloat16 or float32
+x with a last stride of 2 -> append_packed: x has strides [1024, 2], but its last stride must be 1
+cache in torch.int16 -> append_packed: cache is int16, but must be uint8
+cache with more dimensions -> append_packed: cache has shape [1, 1, 3, 16, 656], but must be [pages, page_size, 132 or 656]
+cache broadcast -> append_packed: cache has strides [0, 656, 1], but is written, so its elements must not overlap
+slots in torch.int16 -> append_packed: slots is int16, but must be int32 or int64
+slots with more dimensions -> append_packed: slots has shape [1, 1, 7], but must be a vector
+x_pe in torch.float64 -> append_packed: x_pe is float64, but must be bfloat16
+x_pe with more dimensions -> append_packed: x_pe has shape [1, 1, 9, 64], but must have shape [9, 64]
+x_pe with a last stride of 2 -> append_packed: x_pe has strides [128, 2], but its last stride must be 1
+"""))

@@ -7,7 +7,8 @@ which `EXPECTTEST_ACCEPT=1 pytest test/contract/test_pins.py` fills in.
 import pytest
 
 from .attention import PAGED_DECODE, PAGED_PREFILL, RAGGED_PREFILL
-from .cache import APPEND_CACHE, APPEND_KV, ROPE_APPEND_KV
+from .cache import APPEND_CACHE, APPEND_KV, APPEND_PACKED, ROPE_APPEND_KV
+from .indexer import INDEXER_SCORES
 from .linear import ADD_RMSNORM_LINEAR, LINEAR
 from .merge import MERGE_STATES
 from .mla import MLA_DECODE
@@ -25,7 +26,9 @@ CASES = [
     MERGE_STATES,
     APPEND_CACHE,
     APPEND_KV,
+    APPEND_PACKED,
     ROPE_APPEND_KV,
+    INDEXER_SCORES,
     RMSNORM,
     ADD_RMSNORM,
     RMSNORM_QUANT,

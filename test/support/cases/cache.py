@@ -98,6 +98,32 @@ def make_append_kv(
     )
 
 
+def make_append_packed(
+    *,
+    batch=7,
+    spare_rows=0,
+    widths=(128,),
+    page_size=16,
+    dtype=torch.bfloat16,
+    slots_dtype=torch.int64,
+    pow2_scales=None,
+    seed=0,
+):
+    """`widths` are those of x and x_pe. Some rows are small enough for the floor on the scale."""
+    generator = torch.Generator().manual_seed(seed)
+    pages, slots = _slots(batch, page_size, slots_dtype, generator)
+    rows = _rows((batch + spare_rows, sum(widths)), dtype, generator)
+    rows[3::7] *= 2.0**-24
+    shape = (pages, page_size, 132 if widths == (128,) else 656)
+    return given_only(
+        x=rows[:, : widths[0]],
+        cache=torch.randint(256, shape, dtype=torch.uint8, generator=generator),
+        slots=slots,
+        x_pe=rows[:, widths[0] :] if len(widths) > 1 else None,
+        pow2_scales=pow2_scales,
+    )
+
+
 def make_rope_append_kv(
     *,
     q_heads=6,
@@ -171,6 +197,10 @@ _APPEND_KV = {
     "k_scale_factor": SCALE_FACTORS,
     "v_scale_factor": SCALE_FACTORS,
 }
+_APPEND_PACKED = {name: x for name, x in _COMMON.items() if name != "fp8"} | {
+    "widths": st.sampled_from([(128,), (576,), (512, 64)]),
+    "pow2_scales": st.booleans(),
+}
 
 _EVEN_WIDTHS = st.sampled_from([64, 96, 128, 256, 512]) | st.integers(1, 65).map(lambda pairs: 2 * pairs)
 _NORM_KINDS = st.sampled_from([None, "same", "fp32"])
@@ -236,6 +266,24 @@ def _bad_append_kv(a):
     }
 
 
+def _bad_append_packed(a):
+    keys = {"x": a.x[:, :128], "x_pe": None}
+    return {
+        "x with heads": a.x[:, None],
+        "x with the RoPE key beside x_pe": resized(a.x, 1, 576),
+        "x without a RoPE key": {"x_pe": None},
+        "x too wide for an indexer's cache": {"cache": resized(a.cache, 2, 132), "x_pe": None},
+        "x_pe for an indexer's cache": {"cache": resized(a.cache, 2, 132), "x": a.x[:, :128]},
+        "x_pe narrower": a.x_pe[:, 8:],
+        "x_pe of another 16-bit type": retyped(a.x_pe, torch.float16),
+        "cache of 576 bytes a token": a.cache[..., :576],
+        "cache in FP8": a.cache.view(FP8),
+        "cache misaligned": resized(a.cache, 2, 658)[..., :656],
+        "cache with gaps in an indexer's page": keys | {"cache": a.cache[..., :132]},
+        "slots for more rows than there are": resized(a.slots, 0, len(a.x) + 1),
+    }
+
+
 def _bad_rope_append_kv(a):
     return _bad_append_kv(a) | {
         "q with more dimensions": a.q[None],
@@ -288,6 +336,16 @@ APPEND_KV = Case(
     },
     bad=_bad_append_kv,
     bitwise=True,
+)
+
+APPEND_PACKED = Case(
+    "append_packed",
+    make_append_packed,
+    lambda device: st.fixed_dictionaries(_APPEND_PACKED),
+    variants={"bare": {}, "full": {"widths": (512, 64), "pow2_scales": True, "spare_rows": 2}},
+    bad=_bad_append_packed,
+    bitwise=True,
+    packed=("cache",),
 )
 
 ROPE_APPEND_KV = Case(

@@ -39,6 +39,10 @@ class Case:
     bitwise: bool = False
     # test_isolation.py puts NaN and inf in every floating-point input of two dimensions or more, but these.
     always_finite: tuple[str, ...] = ()
+    # The uint8 caches that stay aligned to 4 bytes, and whose pages stay contiguous, in every layout.
+    packed: tuple[str, ...] = ()
+    # Results by name -> masks of what the op does not write in them, where the reference has NaN.
+    unwritten: Callable[[dict], dict] | None = None
 
     @cached_property
     def overloads(self):
