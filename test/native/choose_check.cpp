@@ -41,7 +41,8 @@ void print(const char* name, const Params& p) {
     const Launch l = choose(p, caps);
     const char* kernels[] = {"decode", "mla_mma", "mla_wgmma", "prefill"};
     std::printf("  %-4s %s, %d x %d rows by %d keys, %d CTAs", gpu, kernels[int(l.kernel)],
-                1 << l.tiling.tiles_log2, 1 << l.tiling.rows_log2, 1 << l.tiling.keys_log2, l.blocks());
+                l.tiling.team_size.value << l.tiling.tiles_log2, 1 << l.tiling.rows_log2,
+                1 << l.tiling.keys_log2, l.blocks());
     l.stages ? std::printf(", %d stages in %d KB\n", l.stages, l.shared_bytes >> 10) : std::printf("\n");
   }
 }

@@ -160,7 +160,8 @@ int main() {
     }
     p.seq_lens = view(lengths);
     if (draw(0, 1)) p.cu_seqlens_q = view(offsets), p.q_tokens = offsets.back() + draw(1, 9);
-    const Tiling tiling{draw(3, 4), draw(0, 2), draw(4, 7), draw(1, 8)};
+    Tiling tiling{draw(3, 4), draw(0, 2), draw(4, 7), draw(1, 8)};
+    tiling.team_size = Divisor(draw(0, 1) ? 1 : draw(2, 7));
     check_batch<false>(p, tiling, draw(1, kMaxBlocks));
     check_batch<true>(p, tiling, draw(1, kMaxBlocks));
     check_work_tiles(p, {prefill::kRowsLog2, 0, draw(5, 7)}, draw(1, 192), 1 << draw(0, 5));

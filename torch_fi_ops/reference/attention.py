@@ -239,9 +239,8 @@ def sparse_mla(
     if rows.dtype == torch.uint8:
         values, scales, rope = (x.flatten().clone() for x in rows.split([512, 16, 128], -1))
         dtype = torch.promote_types(q.dtype, torch.float32)
-        latent = (
-            values.view(torch.float8_e4m3fn).view(-1, 128).to(dtype) * scales.view(torch.float32)[:, None]
-        )
+        latent = values.view(torch.float8_e4m3fn).view(-1, 128).to(dtype)
+        latent *= scales.view(torch.float32)[:, None]
         rows = torch.cat([latent.view(-1, 512), rope.view(torch.bfloat16).view(-1, 64)], -1)
     lengths = named.sum(-1)
     table = (lengths.cumsum(0) - lengths)[:, None] + torch.arange(slots.shape[1], device=slots.device)

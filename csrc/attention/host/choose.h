@@ -15,10 +15,7 @@ struct Launch {
   Kernel kernel;
   Tiling tiling;
   Counters counters;
-  // Where one tile fills a CTA, a team of neighbouring CTAs shares a range and takes one tile of each unit
-  // per CTA. They read the same keys at the same time, so only one of them goes past L2.
-  Divisor teams;
-  int team_log2;
+  Divisor teams;             // Of `tiling.team_size` CTAs each.
   cuda::CachePolicy policy;  // For K and V.
 
   // `prefetch_kv` takes `runs` runs of `keys` keys for each of `heads` KV heads of the first `requests`
@@ -39,7 +36,7 @@ struct Launch {
   // negative, in a third partial slot.
   int running_sum_offset;
 
-  int blocks() const { return teams.value << team_log2; }
+  int blocks() const { return teams.value * tiling.team_size.value; }
   int partial_slots() const { return blocks() * (running_sum_offset < 0 ? 3 : 2); }
 };
 

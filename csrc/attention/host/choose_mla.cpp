@@ -4,6 +4,21 @@
 namespace fi::attention {
 namespace {
 
+// The size that keeps the most SMs busy with a usual request's tiles. Beyond four, a larger team saves no
+// more time in memory, and a lone CTA for one of several tiles is bound by it.
+int choose_team_size(const Params& p, int tile_rows, int blocks) {
+  const int tokens =
+      p.packed() ? clamp(p.q_tokens / greater(p.batch, 1), 1, greater(p.max_q_len, 1)) : p.max_q_len;
+  const int tiles = greater(ceil_div(tokens * p.group.value, tile_rows), 1);
+  int best = 1;
+  double best_share = 0;
+  for (int size = lesser(tiles, 2); size <= lesser(tiles, 16); ++size) {
+    const double share = double(tiles) / ceil_div(tiles, size) * (blocks / size) / blocks;
+    if (share + 0.02 * lesser(size, 4) > best_share) best = size, best_share = share + 0.02 * lesser(size, 4);
+  }
+  return best;
+}
+
 Launch choose_mla_mma(const Params& p, const DeviceCaps& caps) {
   using namespace mla;
   const int rows = query_rows(p), dim = padded_value_dim(p);
@@ -14,18 +29,19 @@ Launch choose_mla_mma(const Params& p, const DeviceCaps& caps) {
   const bool two_m_tiles = has_room && rows > kMmaRows &&
                            (p.tactic.names_a_unit() ? p.tactic.shape != Tactic::Shape::small : is_large);
   const int tile_rows = two_m_tiles ? 2 * kMmaRows : kMmaRows, tiles = ceil_div(rows, tile_rows);
-  const int team_log2 = lesser(ceil_log2(tiles), 3), items = lesser(rows, tile_rows) * dim / 8;
-  const int64_t units = int64_t{greater(p.batch, 1)} * ceil_div(tiles, 1 << team_log2);
+  const int team_size = choose_team_size(p, tile_rows, max_blocks(caps)),
+            items = lesser(rows, tile_rows) * dim / 8;
+  const int64_t units = int64_t{greater(p.batch, 1)} * ceil_div(tiles, team_size);
   const bool pairs_up =
       has_room && p.cache_dtype == DType::e4m3 && rows <= kMmaRows && 4 * units >= max_blocks(caps);
   const int overhead_steps = p.batch <= 8 ? 1 : p.batch_invariant ? 4 : 2;
   Launch l{Kernel::mla_mma,
-           {ceil_log2(tile_rows), team_log2, ceil_log2(kMmaKeys), overhead_steps},
+           {ceil_log2(tile_rows), 0, ceil_log2(kMmaKeys), overhead_steps},
            {nullptr, items * (p.batch_invariant ? kItemsPerBinnedSum : 1)}};
-  l.team_log2 = team_log2, l.policy = cache_policy(tiles == 1);
+  l.tiling.team_size = Divisor(team_size), l.policy = cache_policy(tiles == 1);
   // Teams are bound by their math, and keep as many CTAs busy with half the fixed splits.
   if ((p.packed() ? p.group.value : rows) > kMmaRows) ++l.tiling.fixed_split_log2;
-  const int max_teams = lesser((pairs_up ? 2 : 1) * max_blocks(caps), kMaxBlocks) >> team_log2;
+  const int max_teams = lesser((pairs_up ? 2 : 1) * max_blocks(caps), kMaxBlocks) / team_size;
   choose_teams(p, units, max_teams, 64 * units, l);
   // More in flight than saturates the memory only shares it out less evenly. Many rows hold a stage for
   // longer (62.0 with 112 KB against 67.3 with 80).
@@ -51,15 +67,15 @@ bool suits_mla_wgmma(const Params& p) {
 Launch choose_mla_wgmma(const Params& p, const DeviceCaps& caps) {
   using namespace mla;
   const int rows = query_rows(p), tiles = ceil_div(rows, kWgmmaRows);
-  const int team_log2 = lesser(ceil_log2(tiles & -tiles), 2);  // No CTA of a team is left without a tile.
-  const int64_t units = int64_t{greater(p.batch, 1)} * ceil_div(tiles, 1 << team_log2);
+  const int team_size = choose_team_size(p, kWgmmaRows, max_blocks(caps));
+  const int64_t units = int64_t{greater(p.batch, 1)} * ceil_div(tiles, team_size);
   Launch l{Kernel::mla_wgmma,
-           {ceil_log2(kWgmmaRows), team_log2, ceil_log2(kWgmmaKeys), 5},
+           {ceil_log2(kWgmmaRows), 0, ceil_log2(kWgmmaKeys), 5},
            {nullptr, lesser(rows, kWgmmaRows) * p.value_dim / 8}};
-  l.team_log2 = team_log2, l.policy = cache_policy(tiles == 1);
+  l.tiling.team_size = Divisor(team_size), l.policy = cache_policy(tiles == 1);
   l.box_keys = keys_within_a_page(p, kWgmmaKeys);
   l.tiling.long_range = 8;
-  choose_teams(p, units, max_blocks(caps) >> team_log2, 32 * units, l);
+  choose_teams(p, units, max_blocks(caps) / team_size, 32 * units, l);
   return l;
 }
 

@@ -1,7 +1,7 @@
 // The stream-K schedule of the decode and MLA kernels. Each CTA works it out from the true lengths.
 //
 //   tile      Up to 2^rows_log2 query rows of one request and KV head, ordered by token and then by head.
-//   unit      2^tiles_log2 tiles that pass over the request's keys together.
+//   unit      The tiles that pass over the request's keys together: 2^tiles_log2 for each CTA of a team.
 //   step      One iteration of the mainloop: 2^keys_log2 keys.
 //   space     The iteration space. It holds every unit's steps, each unit followed by `overhead_steps` empty
 //             positions that stand for its prologue and epilogue.
@@ -32,12 +32,15 @@ struct Tiling {
   int long_range = 16, short_ranges = 1;
   // Of the smallest fixed split's steps. No range is shorter, so the CTAs of a split unit are neighbours.
   int fixed_split_log2 = 2;
+  // Where one tile fills a CTA, a team of neighbouring CTAs shares a range and takes one tile of each unit
+  // per CTA. They read the same keys at the same time, so only one of them goes past L2.
+  Divisor team_size;
 
   FI_HD int tiles_per_head(const Params& p, const Request& r) const {
     return cover(r.q_len * p.group.value, rows_log2);
   }
   FI_HD int units(const Params& p, const Request& r) const {
-    return cover(p.kv_heads * tiles_per_head(p, r), tiles_log2);
+    return team_size.quotient(cover(p.kv_heads * tiles_per_head(p, r), tiles_log2) + team_size.value - 1);
   }
   // A request with no keys takes one step too, which writes its zeros.
   FI_HD int steps(const Request& r) const { return greater(cover(r.length - r.first_key, keys_log2), 1); }
@@ -94,7 +97,8 @@ struct Tile {
 
   // Tile number `in_unit` of the segment's unit.
   static FI_HD Tile of(const Params& p, const Tiling& t, const Segment& s, int in_unit) {
-    const unsigned tile = (s.unit << t.tiles_log2) + in_unit, per_head = t.tiles_per_head(p, s.request);
+    const unsigned tile = (s.unit * t.team_size.value << t.tiles_log2) + in_unit;
+    const unsigned per_head = t.tiles_per_head(p, s.request);
     const int kv_head = per_head > 1 ? tile / per_head : tile;
     return {kv_head, int(tile - kv_head * per_head) << t.rows_log2, kv_head < p.kv_heads};
   }

@@ -107,12 +107,13 @@ class StreamKCta {
   }
 
   // A CTA's place in its team, which is also its first tile of each unit.
-  __device__ int team_rank(int block) const { return block & ((1 << l.team_log2) - 1); }
+  __device__ int team_rank(int block) const { return t.team_size.remainder(block); }
+  __device__ int team_of(int block) const { return t.team_size.quotient(block); }
 
   // How many items this CTA has of a unit. Its rows are numbered with its tiles innermost, so that those that
   // exist come first.
   __device__ int items(const Segment& s) const {
-    return lesser(s.request.q_len * p.group.value, 1 << t.rows_log2) * Items::kPerRow << own_tiles_log2();
+    return lesser(s.request.q_len * p.group.value, 1 << t.rows_log2) * Items::kPerRow << t.tiles_log2;
   }
 
   // The mainloop runs over this many steps at a time: a fixed split, or the whole segment.
@@ -129,7 +130,7 @@ class StreamKCta {
   __device__ __forceinline__ Epilogue epilogue_of(const Segment& s, Split split, int step) const {
     // A unit of one fixed split is never split further, so it needs no binned sum.
     if (split == kUnsplit && (!kInvariant || s.end_step <= steps_per_epilogue(s))) return {Epilogue::kWrite};
-    if (!kInvariant) return {Epilogue::kStore, first_slot(blockIdx.x, blockIdx.x >> l.team_log2) + split};
+    if (!kInvariant) return {Epilogue::kStore, first_slot(blockIdx.x, team_of(blockIdx.x)) + split};
     if (split != kUnsplit && plan.range.space.has_fixed_split_slots())
       return {Epilogue::kStore, fixed_split_slot(blockIdx.x, s.position + step)};
     return {step == s.first_step ? Epilogue::kBeginSum : Epilogue::kAddToSum};
@@ -162,7 +163,7 @@ class StreamKCta {
     const auto total = std::bit_cast<Sum>(running_sum(item).template read<false>());
     running_sum(item).template write<false>({});  // It may be in the counters.
     if (split == kUnsplit) return to.write<Items>(p, item % Items::kPerRow, Binned::across_lanes(total, 1));
-    const int slot = first_slot(blockIdx.x, blockIdx.x >> l.team_log2) + split;
+    const int slot = first_slot(blockIdx.x, team_of(blockIdx.x)) + split;
     Binned::Slot::of(l.counters, slot, item).write(Binned::Stored::of(total));
   }
 
@@ -175,7 +176,7 @@ class StreamKCta {
 
   template <class Work>
   __device__ __forceinline__ Next walk_range(int block, Segment& s, Work work) {
-    seen_ = plan.make(p, t, l.teams, block >> l.team_log2);
+    seen_ = plan.make(p, t, l.teams, team_of(block));
     s = plan.start;
     Next next = Next::kSegment;
     bool first = true;
@@ -188,8 +189,6 @@ class StreamKCta {
     }
     return next;
   }
-
-  __device__ int own_tiles_log2() const { return t.tiles_log2 - l.team_log2; }
 
   // The slots of the CTAs with one rank in their teams are consecutive.
   __device__ int first_slot(int block, int team) const {
@@ -228,11 +227,11 @@ class StreamKCta {
   __device__ __forceinline__ void combine(const Segment& s, int block, int thread) const {
     const SplitCtas teams = plan.range.split_ctas(t, s);
     const auto combine_as = [&]<class Combine>(const Counters& counters, SplitSlots slots) {
-      const int slice = (block >> l.team_log2) - teams.first;
+      const int slice = team_of(block) - teams.first;
       combine_slice<kThreads, Items, Combine>(
           p, counters, slots, items(s), slice, teams.count, thread, [&](int unit_row) {
-            const int row = unit_row >> own_tiles_log2();
-            const Tile tile = Tile::of(p, t, s, team_rank(block) + unit_row - (row << own_tiles_log2()));
+            const int row = unit_row >> t.tiles_log2;
+            const Tile tile = Tile::of(p, t, s, team_rank(block) + unit_row - (row << t.tiles_log2));
             const OutputRow to = OutputRow::of(p, s, QueryRow::of(p, s, tile, row));
             // Polling any sooner would only get in the way of the CTA's own consumers.
             shared_.stored.wait(0);

@@ -2,7 +2,7 @@
 // which are bound by memory and would leave most of a wgmma tile empty, and whatever TMA cannot load.
 // stream_k_cta.cuh has a CTA's life, and mainloop.cuh the products.
 //
-// Tile    One or two M tiles of 16 query rows. More rows go to a team of up to 8 CTAs.
+// Tile    One or two M tiles of 16 query rows. More rows go to a team of CTAs.
 // Stage   32 keys of 576 or 320 columns, which serve as both K and V: 36 KB at most.
 //
 //   Warps                     Role       Work

@@ -1,7 +1,7 @@
 // MLA on TMA and wgmma, for calls with more than 32 query rows, which are bound by the tensor cores.
 // stream_k_cta.cuh has a CTA's life.
 //
-// Tile    64 query rows. More rows go to a team of up to 4 CTAs.
+// Tile    64 query rows. More rows go to a team of CTAs.
 // Stage   64 keys' 512 (or 256) latent columns, which serve as both K and V. Their 64 RoPE columns have two
 //         buffers of their own, where the step's probs then replace them.
 //
