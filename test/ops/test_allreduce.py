@@ -171,8 +171,10 @@ def set_up_error(device, changes, on_ranks, environment=None):
         ({"device": "meta"}, None, "device is {} on rank 0 and meta"),
         ({"timeout": 5}, None, "timeout is 60.0 on rank 0 and 5.0"),
         ({}, {"FI_RMSNORM_NUM_WARPS": "4"}, "FI_RMSNORM_NUM_WARPS is unset on rank 0 and 4"),
+        ({"backend": "distributed"}, None, "backend is 'auto' on rank 0 and 'distributed'"),
+        ({}, {"FI_ALLREDUCE_BACKEND": "distributed"}, "backend is 'auto' on rank 0 and 'distributed'"),
     ],
-    ids=["max_tokens", "hidden", "dtype", "device", "timeout", "warps"],
+    ids=["max_tokens", "hidden", "dtype", "device", "timeout", "warps", "backend", "variable"],
 )
 def test_ranks_that_disagree_all_get_the_same_error(ranks, changes, environment, message):
     expected = f"Communicator: {message.format(ranks.device)} on rank 2, but must be the same on every rank"
@@ -187,6 +189,7 @@ def test_ranks_that_disagree_all_get_the_same_error(ranks, changes, environment,
         ("dtype", [torch.float64, "bfloat16"]),
         ("timeout", [0, -1.0, float("nan"), float("inf"), None]),
         ("device", ["meta"]),
+        ("backend", ["nccl", "", True]),
     ],
 )
 def test_a_bad_setting_is_refused(ranks, name, values):

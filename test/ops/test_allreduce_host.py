@@ -150,19 +150,21 @@ def infos(**changes):
     return [first, first._replace(**{"gpu": "gpu1", "device_index": 1} | changes)]
 
 
-def test_peer_memory_needs_one_machine_and_access_both_ways():
-    assert peers.can_map(infos())
-    assert not peers.can_map(infos(host="other"))
-    assert not peers.can_map(infos(reachable=["gpu1"]))
-    assert not peers.can_map(infos(gpu="gpu2", reachable=["gpu0", "gpu2"]))
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"host": "other"}, "ranks 0 and 1 are on different machines"),
+        ({"reachable": ["gpu1"]}, "rank 1 does not see the GPU of rank 0, or has no peer access"),
+        ({"gpu": "gpu2", "reachable": ["gpu0", "gpu2"]}, "rank 0 does not see the GPU of rank 1"),
+        ({"mappings_made": 1}, "different numbers of communicators (0 to 1)"),
+    ],
+)
+def test_peer_memory_needs_one_machine_access_both_ways_and_one_history(changes, reason):
+    assert peers.obstacle(infos()) is None
+    assert reason in peers.obstacle(infos(**changes))
 
 
 def test_ranks_share_a_gpu_only_if_all_allow_it():
     shared = infos(gpu="gpu0", device_index=0, may_overlap=True)
-    assert not peers.can_map(shared)
-    assert peers.can_map([info._replace(may_overlap=True) for info in shared])
-
-
-def test_ranks_with_different_histories_warn_and_use_the_group():
-    with pytest.warns(UserWarning, match=r"different numbers of communicators \(0 to 1\)"):
-        assert not peers.can_map(infos(mappings_made=1))
+    assert peers.obstacle(shared) == "ranks 0 and 1 both use cuda:0"
+    assert peers.obstacle([info._replace(may_overlap=True) for info in shared]) is None

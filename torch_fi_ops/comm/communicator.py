@@ -15,6 +15,7 @@ from .rendezvous import Rendezvous
 
 DTYPES = torch.float16, torch.bfloat16, torch.float32
 LONGEST_TIMEOUT = 1e6
+BACKENDS = "auto", "peer_memory", "distributed"
 
 
 class Communicator:
@@ -30,6 +31,9 @@ class Communicator:
         device: This rank's.
         group: Defaults to all ranks.
         timeout: How many seconds a call waits for another rank. NCCL keeps the group's own time-out.
+        backend: "auto" uses peer memory if a trial all-reduce over it succeeds, and otherwise warns and uses
+            torch.distributed. "peer_memory" raises instead, and "distributed" never tries it. None takes the
+            environment variable FI_ALLREDUCE_BACKEND, or else "auto".
 
     Attributes:
         backend: "peer_memory" for the fused kernels, or else the group's backend, such as "gloo" or "nccl".
@@ -45,7 +49,12 @@ class Communicator:
         device: torch.device | str | int,
         group: dist.ProcessGroup | None = None,
         timeout: float = 60.0,
+        *,
+        backend: str | None = None,
     ) -> None:
+        backend_name = "FI_ALLREDUCE_BACKEND" if backend is None else "backend"
+        if backend is None:
+            backend = os.environ.get("FI_ALLREDUCE_BACKEND") or "auto"
         group, device = _member_of(group), torch.device(device)
         timely = isinstance(timeout, int | float) and 0 < timeout <= LONGEST_TIMEOUT
         rendezvous = Rendezvous(group, timeout if timely else 0)
@@ -57,19 +66,21 @@ class Communicator:
                 "dtype": repr(dtype),
                 "device": device.type,
                 "timeout": repr(float(timeout) if timely else timeout),
+                "backend": repr(backend),
                 "FI_RMSNORM_NUM_WARPS": os.environ.get("FI_RMSNORM_NUM_WARPS", "unset"),
             }
         )
-        backend = ops.backend_of(group, device) if device.type in ("cpu", "cuda") else None
+        group_backend = ops.backend_of(group, device) if device.type in ("cpu", "cuda") else None
         for name, value, good, need in (
             ("max_tokens", max_tokens, type(max_tokens) is int and max_tokens >= 0, "an int from 0 up"),
             ("hidden", hidden, type(hidden) is int and 0 < hidden <= 2**30, "an int from 1 to 2^30"),
             ("dtype", dtype, dtype in DTYPES, "torch.float16, torch.bfloat16 or torch.float32"),
             ("timeout", timeout, timely, f"more than 0 and at most {LONGEST_TIMEOUT:.0f} seconds"),
+            (backend_name, backend, backend in BACKENDS, "'auto', 'peer_memory' or 'distributed'"),
             (
                 "device",
                 device.type,
-                backend,
+                group_backend,
                 "the CPU or a CUDA GPU, and one that the group has a backend for",
             ),
         ):
@@ -78,8 +89,10 @@ class Communicator:
 
         shape = Shape(group.size(), max_tokens, hidden, dtype)
         state = ops.new_state(device)
-        context = peers.connect(rendezvous, shape, state.device, timeout)
-        self._start(shape, group.rank(), state, timeout, context, str(backend), group.group_name)
+        context = None
+        if backend != "distributed":
+            context = peers.connect(rendezvous, shape, state.device, timeout, required=backend != "auto")
+        self._start(shape, group.rank(), state, timeout, context, str(group_backend), group.group_name)
 
     def _start(
         self,

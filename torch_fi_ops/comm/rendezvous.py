@@ -20,17 +20,18 @@ class Rendezvous:
         self._store = dist.PrefixStore("torch_fi_ops", group.get_group_store())
         self._seconds = max(timeout, LEAST_SECONDS)
 
-    def gather(self, value: Any) -> list[Any]:
-        """Returns each rank's `value`, which JSON must be able to hold."""
+    def gather(self, value: Any, timeouts: int = 1) -> list[Any]:
+        """Returns each rank's `value`, which JSON must be able to hold. It waits for that many time-outs."""
+        seconds = timeouts * self._seconds
         step = self._store.add(f"steps/{self.group.rank()}", 1)
         keys = [f"{step}/{rank}" for rank in range(self.group.size())]
         self._store.set(keys[self.group.rank()], json.dumps(value))
         try:
-            self._store.wait(keys, timedelta(seconds=self._seconds))
+            self._store.wait(keys, timedelta(seconds=seconds))
         except RuntimeError as error:
             if absent := [rank for rank, key in enumerate(keys) if not self._store.check([key])]:
                 raise RuntimeError(
-                    f"Communicator: ranks {absent} did not join the set-up within {self._seconds:g} s"
+                    f"Communicator: ranks {absent} did not join the set-up within {seconds:g} s"
                 ) from error
         return [json.loads(self._store.get(key)) for key in keys]
 
