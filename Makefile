@@ -1,6 +1,5 @@
 PYTHON ?= python3
 BIN := .venv/bin
-ARCHITECTURES = all
 TORCH_ENV = .venv-torch$(TORCH)
 SUITE = build/suite-$(notdir $(TORCH_ENV))
 STREAM_RANKS := test/ops/test_allreduce_streams.py
@@ -58,7 +57,7 @@ demo: build
 	$(BIN)/python examples/generate.py $(ARGS)
 
 # setuptools would pack whatever earlier builds left in build/lib.*. libtorch_cpu.so is the user's torch's.
-wheel: export TORCH_CUDA_ARCH_LIST = $(ARCHITECTURES)
+wheel: export TORCH_CUDA_ARCH_LIST ?= all
 wheel: export PATH := $(CURDIR)/$(BIN):$(PATH)
 wheel: .venv/installed
 	rm -rf dist build/wheel build/lib.* build/bdist.*

@@ -1,4 +1,4 @@
-"""The wheel in dist/, and what a user has after installing it or a git URL. `make test-install` runs these."""
+"""The wheel in dist/, and what a user has after installing it or a git URL. See `make test-install`."""
 
 import json
 import os
@@ -40,7 +40,7 @@ def user(request, tmp_path_factory):
     if request.param == "wheel":
         user.python("-m", "pip", "install", WHEEL)
     else:
-        # pip builds the last commit from nothing, so a machine that would not run GPU kernels leaves them out.
+        # pip builds the last commit from nothing, so GPU kernels are left out unless they can run.
         cpu_only = str(int(not torch.cuda.is_available()))
         log = user.python("-m", "pip", "install", "-v", f"git+{ROOT.as_uri()}", FI_CPU_ONLY=cpu_only)
         assert f"using the headers of {Path(torch.__file__).parent}." in log
