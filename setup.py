@@ -37,7 +37,8 @@ class BuildKernels(build_ext):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "build.ninja").write_text(ninja_file(self.plan, torch))
         jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
-        command = [f"{ninja.BIN_DIR}/ninja", "-C", str(folder), "-j", jobs]
+        # In pip's isolation BIN_DIR is empty, and ninja is on PATH.
+        command = [os.path.join(ninja.BIN_DIR, "ninja"), "-C", str(folder), "-j", jobs]
         if subprocess.run(command, env={"NINJA_STATUS": "[%f/%t] %es ", **os.environ}).returncode:
             sys.exit("torch_fi_ops: the build failed; the compiler's messages are above")
         target = Path(self.get_ext_fullpath(extension.name))
