@@ -5,6 +5,7 @@ from torch import Tensor
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+PACKED_ROW_BYTES = 656  # A token of the latent cache that `append_packed` writes.
 
 
 def refuse(op: str, **given: bool) -> None:
@@ -45,3 +46,8 @@ def locate_rows(cu_seqlens: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     row = torch.arange(rows, dtype=cu_seqlens.dtype, device=cu_seqlens.device)
     request = torch.searchsorted(cu_seqlens[1:-1].contiguous(), row, right=True)
     return request, (row - cu_seqlens[request]).masked_fill(row >= cu_seqlens[-1], -1)
+
+
+def first_slots(slots: Tensor, counts: Tensor) -> Tensor:
+    """A copy with -1 from each row's count on."""
+    return slots.where(torch.arange(slots.shape[-1], device=slots.device) < counts[..., None], -1)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from cases.case import FP8
 from flash_attn_calls import CALLS, FLASH_MLA_CALLS, LATENT, Requests, prepare
+from sparse_calls import Selection
 
 from benchmarks.peers import load_vllm_library
 from torch_fi_ops import flash_attn, flash_mla
@@ -85,3 +86,22 @@ def test_flash_mla(name):
     scale, causal = a.get("softmax_scale", 576**-0.5), a.get("causal", False)
     theirs = torch.ops._flashmla_C.dense_decode_fwd(*shared, scale, causal, None, None, None)[:2]
     assert_agree(flash_mla.flash_mla_with_kvcache(**a), theirs, requests.dtype)
+
+
+@pytest.mark.parametrize("sink", [False, True])
+@pytest.mark.parametrize("heads", [64, 128])
+def test_flash_mla_sparse_decode(heads, sink):
+    """FlashMLA's kernel for Hopper refuses `topk_length` with this cache."""
+    a = Selection("cuda", heads=heads, packed=True).decode(sink=sink)
+    shared = (a["q"], a["k_cache"], a["indices"], None, a.get("attn_sink"), *[None] * 5)
+    theirs = torch.ops._flashmla_C.sparse_decode_fwd(*shared, 512, a["softmax_scale"], None, False)[:2]
+    assert_agree(flash_mla.flash_mla_with_kvcache(**a), theirs, torch.bfloat16)
+
+
+@pytest.mark.parametrize("extras", [False, True])
+@pytest.mark.parametrize("heads", [16, 64, 128])
+def test_flash_mla_sparse_prefill(heads, extras):
+    a = Selection("cuda", heads=heads).prefill(sink=extras, lengths=extras)
+    shared = (a["q"], a["kv"], a["indices"], a["sm_scale"], 512, a.get("attn_sink"), a.get("topk_length"))
+    theirs = torch.ops._flashmla_C.sparse_prefill_fwd(*shared, None)
+    assert_agree(flash_mla.flash_mla_sparse_fwd(**a)[::2], theirs[::2], torch.bfloat16)

@@ -87,8 +87,8 @@ def test_traces_as_one_graph():
 def test_what_cannot_be_honoured_is_refused_by_name():
     _, arguments = prepare("one token", "cpu")
     page, cache = (ROOT / "docs" / "flash_attn.md").read_text(), arguments["k_cache"]
-    sparse = ["indices", "attn_sink", "extra_k_cache", "extra_indices_in_kvcache", "topk_length"]
-    faults = [{name: SOME} for name in [*sparse, "extra_topk_length", "descale_q", "descale_k"]]
+    extra = ["extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length"]
+    faults = [{name: SOME} for name in [*extra, "descale_q", "descale_k"]]
     faults += [{"k_cache": cache.expand(-1, -1, 2, -1)}, {"k_cache": cache.to(torch.float8_e5m2)}]
     faults += [{"is_fp8_kvcache": True, "k_cache": torch.zeros(1, 64, 1, 656, dtype=torch.uint8)}]
     for fault in faults:
@@ -104,6 +104,7 @@ def test_what_cannot_be_honoured_is_refused_by_name():
         ({"q": SOME}, "q has shape"),
         ({"k_cache": SOME}, "k_cache has shape"),
         ({"block_table": None}, "block_table or cache_seqlens is None"),
+        ({"attn_sink": SOME}, "attn_sink or topk_length was given"),
         ({"out": SOME}, "out has shape"),
     ],
 )

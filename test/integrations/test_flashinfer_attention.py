@@ -281,12 +281,7 @@ UNSUPPORTED = {
     "mla": PAGED
     | CONTEXT_PARALLEL
     | dict.fromkeys(["enable_dcp", "use_fp16_softmax", "batch_invariant"], True)
-    | {
-        "sparse_mla_top_k": 4,
-        "sparse_mla_top_k_lens": SOME,
-        "backend": "sparse",
-        "kv_scale_format": "pow2_fp32",
-    },
+    | {"backend": "cudnn"},
 }
 
 

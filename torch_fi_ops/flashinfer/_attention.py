@@ -144,13 +144,14 @@ def attend(
     q_len: int = 1,
     base2: bool = True,
     keys_name: str = "kv_cache",
+    packed_keys: bool = False,
     **options: Any,
 ) -> Any:
     """Calls the `.out` overload `kernel`, and gives `out` in `dtype` or `(out, lse)`.
 
     Each run of `q_len` rows in `query`, `out` and `lse` becomes one request.
     """
-    if keys.dtype in (torch.uint8, torch.int8, torch.float8_e5m2):
+    if keys.dtype in (torch.uint8, torch.int8, torch.float8_e5m2) and not packed_keys:
         raise NotImplementedError(
             f"{op}: {keys_name} is {keys.dtype}, but the only narrow type that torch_fi_ops reads is "
             "torch.float8_e4m3fn"
@@ -168,7 +169,7 @@ def attend(
     if query.dtype in FP8_DTYPES:
         # Exact: both half types hold every FP8 value.
         wide = dtype if dtype in HALF_DTYPES else torch.bfloat16
-        query = query.to(wide if keys.dtype in FP8_DTYPES else keys.dtype)
+        query = query.to(wide if keys.itemsize == 1 else keys.dtype)
     if dtype.itemsize > query.itemsize and not torch.compiler.is_compiling():
         warnings.warn(
             f"{op}: out or out_dtype asks for {dtype}, but the results have the precision of {query.dtype}",
