@@ -16,20 +16,23 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
 from vllm.config import VllmConfig
+from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
-from . import ops, rope
+from . import allreduce, ops, rope
 from .common import MAX_ROWS, compiled_modules
-from .graph import aten, before_reshapes, calls, emit, emit_pair, item_of, replace, value
+from .graph import aten, before_reshapes, calls, emit, emit_pair, item_of, replace, reshaped, value
 
 # It runs before vLLM's own passes, whose patterns a mark would hide.
 _SLOT = "post_grad_custom_pre_pass"
 
 
 class SmallStepPass(InductorPass):
-    def __init__(self, norm: bool, split_rope: bool, fuses_all_reduce: bool, users_pass: Any) -> None:
-        self.norm, self.split_rope, self.fuses_all_reduce = norm, split_rope, fuses_all_reduce
-        self.users_pass = users_pass
+    def __init__(
+        self, norm: bool, allreduce: bool, split_rope: bool, fuses_all_reduce: bool, users_pass: Any
+    ) -> None:
+        self.norm, self.allreduce, self.split_rope = norm, allreduce, split_rope
+        self.fuses_all_reduce, self.users_pass = fuses_all_reduce, users_pass
 
     def uuid(self) -> str:
         """Keys vLLM's and Inductor's caches."""
@@ -43,6 +46,9 @@ class SmallStepPass(InductorPass):
             step(graph, small)
             _tidy(graph)
         if small:
+            if self.allreduce:
+                _fuse_all_reduces(graph)
+                _tidy(graph)
             if self.norm:
                 self._fuse_norms(graph)
             rope.fuse(graph, self.split_rope)
@@ -75,6 +81,29 @@ class SmallStepPass(InductorPass):
 def _tidy(graph: fx.Graph) -> None:
     stable_topological_sort(graph)
     graph.eliminate_dead_code()
+
+
+def _fuse_all_reduces(graph: fx.Graph) -> None:
+    communicator = allreduce.current()
+    for node in list(graph.nodes):
+        if (found := _add_and_norm(node)) is None:
+            continue
+        normed, total, (a, b, *norm) = found
+        if value(a).shape[-1] != communicator.hidden or value(a).dtype != communicator.dtype:
+            continue
+        for x, residual in ((a, b), (b, a)):
+            reduced = before_reshapes(x, only_user=True)
+            if calls(reduced, torch.ops.vllm.all_reduce.default) and _over_tp_group(reduced):
+                partial = reshaped(reduced.args[0], value(x))
+                out, new_residual = emit_pair(graph, ops.allreduce_add_rmsnorm, partial, residual, *norm)
+                replace(normed, out)
+                if total is not None:
+                    replace(total, new_residual)
+                break
+
+
+def _over_tp_group(all_reduce: fx.Node) -> bool:
+    return get_tp_group().unique_name in (*all_reduce.args[1:], *all_reduce.kwargs.values())
 
 
 def _resolve_linear(graph: fx.Graph, small: bool) -> None:
@@ -149,10 +178,11 @@ def has_norms(config: VllmConfig, model: nn.Module) -> bool:
 
 def install(config: VllmConfig, model: nn.Module, parts: list[str]) -> None:
     modules, compilation = compiled_modules(config, model), config.compilation_config
-    if not modules or not {"linear", "rope"} & set(parts):
+    if not modules or not {"linear", "rope", "allreduce"} & set(parts):
         return
     compilation.inductor_compile_config[_SLOT] = SmallStepPass(
         norm="norm" in parts,
+        allreduce="allreduce" in parts,
         split_rope="rope" in parts and rope.halves_are_equal(model),
         fuses_all_reduce=compilation.pass_config.fuse_allreduce_rms,
         users_pass=compilation.inductor_compile_config.get(_SLOT),

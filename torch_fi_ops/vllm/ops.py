@@ -14,6 +14,8 @@ from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name, direct_re
 
 import torch_fi_ops as fi
 
+from . import allreduce
+
 GATES = (None, "silu", "gelu_tanh")  # An op takes the index.
 
 _library = torch.library.Library("fi_vllm", "FRAGMENT")
@@ -61,6 +63,13 @@ def add_rmsnorm(
     x: Tensor, residual: Tensor, norm_weight: Tensor, eps: float, weight_bias: float
 ) -> tuple[Tensor, Tensor]:
     return fi.add_rmsnorm(x, residual, norm_weight, eps, weight_bias=weight_bias)
+
+
+@_op(lambda x, *args: (x.new_empty(x.shape), x.new_empty(x.shape)))
+def allreduce_add_rmsnorm(
+    x: Tensor, residual: Tensor, norm_weight: Tensor, eps: float, weight_bias: float
+) -> tuple[Tensor, Tensor]:
+    return allreduce.current().allreduce_add_rmsnorm(x, residual, norm_weight, eps, weight_bias=weight_bias)
 
 
 @_op(lambda x, *args: (_product(x, *args[4:]), x.new_empty(x.shape)))

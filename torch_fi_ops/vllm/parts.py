@@ -19,7 +19,7 @@ from vllm.v1.worker.gpu.model_states import resolve_model_state_cls
 from vllm.v1.worker.gpu.model_states.interface import ModelState
 
 from ..version import __version__
-from . import fusion, linear, logger, rope, router, sampler
+from . import allreduce, fusion, linear, logger, rope, router, sampler
 from .common import BaseBackend
 
 PARTS: dict[str, Callable[[VllmConfig, nn.Module], bool]] = {
@@ -28,7 +28,9 @@ PARTS: dict[str, Callable[[VllmConfig, nn.Module], bool]] = {
     "rope": rope.install,
     "router": router.install,
     "sampler": sampler.applies,
+    "allreduce": allreduce.install,
 }
+_OPT_IN = {"allreduce"}  # Its kernels have not run over NVLink.
 
 _hook: RemovableHandle | None = None
 _models: list[nn.Module] = []
@@ -45,7 +47,7 @@ def wanted(config: VllmConfig) -> list[str]:
             f"torch_fi_ops in --additional-config is {switches!r}, but must map some of "
             f"{', '.join(PARTS)} to true or false"
         )
-    return [name for name in PARTS if switches.get(name, True)]
+    return [name for name in PARTS if switches.get(name, name not in _OPT_IN)]
 
 
 def install_after_loading() -> None:
@@ -106,6 +108,11 @@ class InstallsParts(ModelState):
             *(__version__, ", ".join(["attention", *self.parts]), ", ".join(others) or "no part"),
         )
         _warn_of_chunks(vllm_config)
+
+    def prepare_inputs(self, *args: Any) -> Any:
+        if "allreduce" in self.parts:  # A graph's replay cannot report that a rank has timed out.
+            allreduce.current().check()
+        return super().prepare_inputs(*args)
 
     def custom_sampler(self, vllms: Any) -> tuple[Any, Any] | None:
         if (models_own := super().custom_sampler(vllms)) or "sampler" not in self.parts:
