@@ -57,6 +57,35 @@ MODELS: dict[str, dict[str, Any]] = {
         "norm_topk_prob": False,
         "vocab_size": 102400,
     },
+    # One rank's share, in the checkpoint's FP8. The 61 layers of the whole would not fit.
+    "deepseek-v3.2-tp8": {
+        "architectures": ["DeepseekV32ForCausalLM"],
+        "model_type": "deepseek_v32",
+        "num_hidden_layers": 20,
+        "hidden_size": 7168,
+        "intermediate_size": 18432 // 8,
+        "num_attention_heads": 128 // 8,
+        "num_key_value_heads": 128 // 8,
+        "q_lora_rank": 1536,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "index_n_heads": 64,
+        "index_head_dim": 128,
+        "index_topk": 2048,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 2048 // 8,
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+        "n_group": 8,
+        "topk_group": 4,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
+        "vocab_size": 129280 // 8,
+        "quantization_config": _FP8["quantization_config"] | {"weight_block_size": [128, 128]},
+    },
     "llama-8b-fp8": _LLAMA_8B | _FP8,
     "llama-70b-tp8-fp8": _LLAMA_70B_SHARE | _FP8,
 }
@@ -101,6 +130,7 @@ def cache_bytes(config: dict[str, Any], rows: list[Row], rounds: int) -> int:
     tokens = max(sum(row.lengths) + extra * len(row.lengths) for row in rows) + STEP_TOKENS // 8
     if "kv_lora_rank" in config:
         width = config["kv_lora_rank"] + config["qk_rope_head_dim"]
+        width += 132 // 2 * ("index_topk" in config)  # The bytes of an indexer's key.
     else:
         width = 2 * config["num_key_value_heads"] * config["head_dim"]
     return tokens * config["num_hidden_layers"] * width * 2

@@ -1,4 +1,4 @@
-"""The class in vLLM's `CUSTOM` slot, which hands each layer to the dense or the MLA back end."""
+"""The class in vLLM's `CUSTOM` slot, which hands each layer to the dense, MLA or sparse MLA back end."""
 
 from typing import Any, ClassVar
 
@@ -12,7 +12,7 @@ _REFUSED = {
     "use_mm_prefix": "bidirectional attention within image ranges (--language-model-only avoids it)",
     "use_dcp": "decode context parallelism",
     "use_pcp": "prefill context parallelism",
-    "use_sparse": "sparse MLA",
+    "use_hisparse": "HiSparse",
 }
 
 
@@ -28,6 +28,12 @@ class Backend(DenseBackend):
     def validate_configuration(cls, **layer: Any) -> list[str]:
         cls._chosen = MlaBackend if layer["use_mla"] else DenseBackend
         refused = [feature for flag, feature in _REFUSED.items() if layer[flag]]
+        if layer["use_sparse"] and layer["use_mla"]:
+            from .sparse import SparseBackend  # It imports vLLM's model of DeepSeek V3.2.
+
+            cls._chosen = SparseBackend
+            if layer["use_batch_invariant"]:
+                refused.append("sparse MLA under VLLM_BATCH_INVARIANT")
         if not cls._chosen.supports_head_size(layer["head_size"]):
             refused.append(f"heads of size {layer['head_size']}")
         if not cls._chosen.supports_kv_cache_dtype(layer["kv_cache_dtype"]):

@@ -14,12 +14,13 @@ from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 
 DTYPES = [torch.float16, torch.bfloat16] + [torch.float32] * current_platform.is_cpu()
 FP8_CACHES = ("fp8", "fp8_e4m3")
+PACKED_CACHE = "fp8_ds_mla"  # Only the sparse back end lists it.
 MAX_ROWS = 64  # `fi.linear` has a kernel of its own up to here. Larger steps keep vLLM's layers.
 
 
 class BaseBackend(AttentionBackend):
     supported_dtypes = DTYPES
-    supported_kv_cache_dtypes = ("auto", "float16", "bfloat16", *FP8_CACHES)
+    supported_kv_cache_dtypes: tuple[str, ...] = ("auto", "float16", "bfloat16", *FP8_CACHES)
 
     @staticmethod
     def get_name() -> str:
@@ -44,6 +45,7 @@ def refuse(features: dict[str, Any], kv_cache_dtype: str) -> None:
     # While vLLM builds a model, torch's default dtype is the model's.
     model_dtype = str(torch.get_default_dtype()).removeprefix("torch.")
     readable = kv_cache_dtype in ("auto", model_dtype, *FP8_CACHES)
+    readable |= kv_cache_dtype == PACKED_CACHE and model_dtype != "float16"  # Its last columns are bf16.
     features = features | {f"a KV cache in {kv_cache_dtype} for a model in {model_dtype}": not readable}
     if found := [name for name, present in features.items() if present]:
         raise ValueError(

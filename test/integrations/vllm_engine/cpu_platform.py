@@ -16,6 +16,10 @@ class Platform(CpuPlatform):
         return "inductor"
 
     @classmethod
+    def use_custom_op_collectives(cls):
+        return True
+
+    @classmethod
     def import_kernels(cls):
         pass
 

@@ -48,8 +48,10 @@ on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs vLLM on its
 def checkpoint(folder, model_type, seed=0, **settings):
     """Saves a model whose layers keep their input's scale, so that every layer shows in the logits."""
     config = transformers.AutoConfig.for_model(model_type, **SIZES | settings)
-    if model_type == "deepseek_v3":
+    if model_type in ("deepseek_v3", "deepseek_v32", "glm_moe_dsa"):
         config.update(DEEPSEEK_ROUTER)
+    if model_type == "glm_moe_dsa":
+        config.indexer_rope_interleave = True  # Its checkpoints say so, and transformers assumes it.
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     torch.manual_seed(seed)
     for name, weight in model.state_dict().items():
@@ -83,6 +85,24 @@ def save_in_fp8(folder, model, block=None):
     }
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": scheme}))
+
+
+def add_mtp_layer(folder, model):
+    """Adds a copy of the last layer as a draft model, which mostly proposes its own input token."""
+    tensors, config = (
+        load_file(folder / "model.safetensors"),
+        json.loads((folder / "config.json").read_text()),
+    )
+    model.lm_head.weight.data.copy_(model.model.embed_tokens.weight)
+    tensors["lm_head.weight"] = model.lm_head.weight.data.clone()
+    layers, hidden = config["num_hidden_layers"], config["hidden_size"]
+    last = f"model.layers.{layers - 1}."
+    draft = {name.removeprefix(last): x.clone() for name, x in tensors.items() if name.startswith(last)}
+    draft |= {f"{name}.weight": torch.ones(hidden) for name in ("enorm", "hnorm", "shared_head.norm")}
+    draft["eh_proj.weight"] = 4 * torch.eye(hidden, 2 * hidden)
+    tensors |= {f"model.layers.{layers}.{name}": x for name, x in draft.items()}
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
 
 
 def start_engine(model, parts=None, **options):
@@ -152,5 +172,14 @@ def counted_ops():
     counts = {}
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
         yield counts
-    ours = (event for event in trace.key_averages() if re.match("fi::[a-z]", event.key))
+    ours = (event for event in trace.key_averages() if re.match("fi::(_allreduce|[a-z])", event.key))
     counts |= {event.key.removeprefix("fi::"): event.count for event in ours}
+
+
+@contextlib.contextmanager
+def counted_ops_of_ranks(llm):
+    """Yields a list that afterwards holds `counted_ops`' dict for each worker process."""
+    counts = []
+    llm.collective_rpc("start_counting")
+    yield counts
+    counts += llm.collective_rpc("stop_counting")

@@ -8,6 +8,7 @@ from engines import (
     assert_same_logprobs,
     checkpoint,
     counted_ops,
+    counted_ops_of_ranks,
     engine,
     on_cpu,
     random_prompts,
@@ -115,6 +116,15 @@ def test_compiled_qwen3_with_fp8_weights(tmp_path):
     exact = reference_logprobs(model, prompts, 3)
     assert (served - exact).norm() <= 2 * (reference_logprobs(model.half(), prompts, 3) - exact).norm()
     assert (ops["rope_append_kv"], ops["add_rmsnorm_linear"], ops["linear"]) == (2, 3, 6)
+
+
+def test_the_all_reduce_joins_the_norms_if_asked(tmp_path):
+    model = checkpoint(tmp_path, "qwen3", head_dim=32)
+    options = {"tensor_parallel_size": 2, "enforce_eager": False}
+    with engine(tmp_path, {"allreduce": True}, **options) as llm, counted_ops_of_ranks(llm) as ranks:
+        assert_same_logprobs(llm, model, random_prompts(30), steps=2)
+    # Between CPUs, a communicator's fused call is a sum by torch.distributed and then the norm.
+    assert [ops["_allreduce_distributed"] for ops in ranks] == [2 * 4] * 2
 
 
 def test_lora(tmp_path):

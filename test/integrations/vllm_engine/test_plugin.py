@@ -23,6 +23,8 @@ from torch_fi_ops.vllm.parts import PARTS
 
 pytestmark = on_cpu
 
+SPARSE = {"use_sparse": True, "use_mla": True, "head_size": 576}
+
 
 @pytest.fixture
 def log():
@@ -69,7 +71,9 @@ def test_one_slot_serves_an_mla_model_and_its_dense_draft():
         ({"use_mm_prefix": True}, "image ranges"),
         ({"use_dcp": True}, "decode context parallelism"),
         ({"use_dcp": True, "use_mla": True, "head_size": 576}, "decode context parallelism"),
-        ({"use_sparse": True, "use_mla": True, "head_size": 576}, "sparse MLA"),
+        (SPARSE | {"use_batch_invariant": True}, "sparse MLA under VLLM_BATCH_INVARIANT"),
+        (SPARSE | {"use_hisparse": True}, "HiSparse"),
+        (SPARSE | {"kv_cache_dtype": "nvfp4_ds_mla"}, "nvfp4_ds_mla"),
         ({"kv_cache_dtype": "fp8_ds_mla", "use_mla": True, "head_size": 576}, "fp8_ds_mla"),
         ({"head_size": 100}, "heads of size 100"),
         ({"attn_type": "encoder_only"}, "encoder_only"),
@@ -102,6 +106,12 @@ def test_parts_switch_off(tmp_path, log):
     assert ops == {"append_kv": 4, "paged_prefill": 2, "paged_decode": 2}
     (line,) = log
     assert line.endswith(f"runs: attention. Left to vLLM: {', '.join(PARTS)}.")
+
+
+def test_the_all_reduce_says_why_it_is_not_ours(tmp_path, log):
+    checkpoint(tmp_path, "qwen3")
+    with engine(tmp_path, {"allreduce": True}):
+        assert "leaves the all-reduce to vLLM, because there is no tensor parallelism" in log[0]
 
 
 def test_vllm_serve_on_two_ranks_answers_a_completion_request(tmp_path):
