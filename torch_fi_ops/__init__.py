@@ -9,7 +9,7 @@ from .merge import merge_states
 from .norm import add_rmsnorm, add_rmsnorm_quant, gemma_add_rmsnorm, gemma_rmsnorm, rmsnorm, rmsnorm_quant
 from .sampling import sample, verify_draft
 from .sparse_attention import sparse_mla
-from .topk import topk, topk_sigmoid, topk_softmax
+from .topk import topk, topk_sigmoid, topk_softmax, topk_sqrt_softplus
 from .tuning import autotune
 from .version import __version__
 from .workspace import Workspace
@@ -42,5 +42,6 @@ __all__ = [
     "topk",
     "topk_sigmoid",
     "topk_softmax",
+    "topk_sqrt_softplus",
     "verify_draft",
 ]

@@ -14,19 +14,24 @@ _ROUTE = (
 )
 _SELECT = (
     "Tensor x, SymInt k, *, bool sorted=True, Tensor? lengths=None, Tensor? block_tables=None, "
-    "SymInt page_size=1, Tensor? requests=None"
+    "SymInt page_size=1, Tensor? requests=None, Tensor? starts=None, bool with_values=True"
 )
 
 
-def _results(x: Tensor, k: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    shape = (*x.shape[:-1], k)
-    return x.new_empty(shape, dtype=dtype), x.new_empty(shape, dtype=torch.int32)
+def _fake_route(logits: Tensor, k: int, **options: Any) -> tuple[Tensor, Tensor]:
+    shape = (*logits.shape[:-1], k)
+    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
 
 
-for _name in ("topk_softmax", "topk_sigmoid"):
-    define(f"{_name}({_ROUTE}) -> (Tensor, Tensor)", lambda x, k, **options: _results(x, k, torch.float32))
+def _fake_topk(x: Tensor, k: int, with_values: bool = True, **options: Any) -> tuple[Tensor, Tensor]:
+    rows = x.shape[:-1]
+    return x.new_empty((*rows, k if with_values else 0)), x.new_empty((*rows, k), dtype=torch.int32)
+
+
+for _name in ("topk_softmax", "topk_sigmoid", "topk_sqrt_softplus"):
+    define(f"{_name}({_ROUTE}) -> (Tensor, Tensor)", _fake_route)
     define(f"{_name}.out({_ROUTE}, Tensor(a!) weights, Tensor(b!) ids) -> ()")
-define(f"topk({_SELECT}) -> (Tensor, Tensor)", lambda x, k, **options: _results(x, k, x.dtype))
+define(f"topk({_SELECT}) -> (Tensor, Tensor)", _fake_topk)
 define(f"topk.out({_SELECT}, Tensor(a!) values, Tensor(b!) ids) -> ()")
 
 
@@ -129,6 +134,39 @@ def topk_sigmoid(
         raise
 
 
+def topk_sqrt_softplus(
+    logits: Tensor,
+    k: int,
+    *,
+    renormalize: bool = True,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    padding: Tensor | None = None,
+    weights: Tensor | None = None,
+    ids: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`topk_softmax` with each expert scored by `sqrt(softplus(logit))`. Scores that sum to 0 stay 0."""
+    try:
+        return _route(
+            "topk_sqrt_softplus",
+            logits,
+            k,
+            weights,
+            ids,
+            renormalize=renormalize,
+            scale=scale,
+            bias=bias,
+            groups=groups,
+            top_groups=top_groups,
+            padding=padding,
+        )
+    except TYPE_ERRORS:
+        check_types(topk_sqrt_softplus, locals())
+        raise
+
+
 def topk(
     x: Tensor,
     k: int,
@@ -138,6 +176,8 @@ def topk(
     block_tables: Tensor | None = None,
     page_size: int = 1,
     requests: Tensor | None = None,
+    starts: Tensor | None = None,
+    with_values: bool = True,
     values: Tensor | None = None,
     ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -152,19 +192,24 @@ def topk(
             `block_tables[request, i // page_size] * page_size + i % page_size`, and -1 stays.
         page_size: The tokens in a page.
         requests: `[...]`, each row's request. By default it is the row's own number.
+        starts: `[...]`, the column at which each row begins. Lengths and ids count from there.
+        with_values: If false, the values are `[..., 0]`, and `ids` may be given without them.
         values: Holds the first result if given, together with `ids`.
         ids: Holds the second.
 
     Returns:
         Values in x's dtype and int32 ids, both `[..., k]`.
     """
-    paging = {"block_tables": block_tables, "page_size": page_size, "requests": requests}
+    options = {"sorted": sorted, "lengths": lengths, "starts": starts, "with_values": with_values}
+    options |= {"block_tables": block_tables, "page_size": page_size, "requests": requests}
     try:
         if values is None and ids is None:
-            return torch.ops.fi.topk.default(x, k, sorted=sorted, lengths=lengths, **paging)
+            return torch.ops.fi.topk.default(x, k, **options)
+        if values is None and not with_values:
+            values = x.new_empty((*x.shape[:-1], 0))
         if values is None or ids is None:
             raise _half_given("topk", "values")
-        torch.ops.fi.topk.out(x, k, sorted=sorted, lengths=lengths, **paging, values=values, ids=ids)
+        torch.ops.fi.topk.out(x, k, **options, values=values, ids=ids)
         return values, ids
     except TYPE_ERRORS:
         check_types(topk, locals())

@@ -54,6 +54,11 @@ float sigmoid(float x) {
   return cpu::select(x < 0, e, 1.f) / (1 + e);
 }
 
+float sqrt_softplus(float x) {
+  const float e = cpu::exp_nonpositive(-std::abs(x));
+  return std::sqrt(cpu::select(x < 0, 0.f, finite(x)) + e * log1p_ratio(e));
+}
+
 // The order of the additions depends on `count` alone, not on the machine's vectors.
 float sum(const float* values, int count) {
   using Sums = cpu::Vector<8>;
@@ -72,8 +77,13 @@ void normalize(float* scores, int count) {
   for (int i = 0; i < count; ++i) scores[i] /= total;
 }
 
-void find_scores(bool is_sigmoid, const float* logits, int count, float* scores) {
-  if (is_sigmoid) {
+void find_scores(Score score, const float* logits, int count, float* scores) {
+  if (score == Score::sqrt_softplus) {
+#pragma omp simd
+    for (int i = 0; i < count; ++i) scores[i] = sqrt_softplus(logits[i]);
+    return;
+  }
+  if (score == Score::sigmoid) {
 #pragma omp simd
     for (int i = 0; i < count; ++i) scores[i] = sigmoid(logits[i]);
     return;
@@ -111,7 +121,7 @@ FI_VECTORIZED void route_tokens(const RouteParams& p, int64_t begin, int64_t end
   alignas(64) Word words[kMaxExperts];
   const int experts = p.experts, k = p.k;
   // Renormalising cancels the softmax's sum, so the winners' logits alone then give the weights.
-  const bool weighs_by_all = !p.sigmoid && !p.renormalize;
+  const bool weighs_by_all = p.score == Score::softmax && !p.renormalize;
   const float* const values = p.bias.data ? biased : logits;
   if (p.bias.data) cpu::load_row(p.bias.dtype, p.bias.data, experts, bias);
 
@@ -126,7 +136,7 @@ FI_VECTORIZED void route_tokens(const RouteParams& p, int64_t begin, int64_t end
     cpu::load_row(p.dtype, p.logits.row(token), experts, logits);
 #pragma omp simd
     for (int i = 0; i < experts; ++i) logits[i] = or_lowest(logits[i]);
-    if (p.bias.data || weighs_by_all) find_scores(p.sigmoid, logits, experts, scores);
+    if (p.bias.data || weighs_by_all) find_scores(p.score, logits, experts, scores);
     if (p.bias.data) {
 #pragma omp simd
       for (int i = 0; i < experts; ++i) biased[i] = or_lowest(scores[i] + bias[i]);
@@ -136,8 +146,8 @@ FI_VECTORIZED void route_tokens(const RouteParams& p, int64_t begin, int64_t end
     pick_by_passes(words, p.top_groups < p.groups ? keep_best_groups(p, values, words) : experts, k, ids);
 
     for (int j = 0; j < k; ++j) weights[j] = (weighs_by_all ? scores : logits)[ids[j]];
-    if (!weighs_by_all) find_scores(p.sigmoid, weights, k, weights);
-    if (p.sigmoid && p.renormalize) normalize(weights, k);
+    if (!weighs_by_all) find_scores(p.score, weights, k, weights);
+    if (p.score != Score::softmax && p.renormalize) normalize(weights, k);
     for (int j = 0; j < k; ++j) weights[j] *= p.scale;
   }
 }
@@ -223,17 +233,19 @@ class Selector {
 
 template <class Format>
 void select_row(const SelectParams& p, int64_t row, Selector& selector) {
-  const auto* const x = reinterpret_cast<const Format::Bits*>(p.x.row(row));
-  auto* const values = reinterpret_cast<Format::Bits*>(p.values.row(row));
+  const int start = p.get(kStarts, row, 0);
+  const auto* const x = reinterpret_cast<const Format::Bits*>(p.x.row(row)) + start;
   int* const ids = reinterpret_cast<int*>(p.ids.row(row));
-  const int length = p.lengths.data ? p.lengths[row] : p.columns, k = lesser(p.k, length);
+  const int length = p.get(kLengths, row, p.columns - start), k = lesser(p.k, length);
   if (k > 0) selector.pick([x](int i) { return key_of(Format::decode(x[i])); }, length, k, p.sorted, ids);
-  for (int j = 0; j < k; ++j) values[j] = x[ids[j]];
+  if (auto* const values = reinterpret_cast<Format::Bits*>(p.values.row(row))) {
+    for (int j = 0; j < k; ++j) values[j] = x[ids[j]];
+    std::fill(values + k, values + p.k, Format::encode(-INFINITY));
+  }
   if (p.tables.given && k > 0) {
-    const Indices pages = p.tables.pages_of(p.tables.request(row));
+    const Indices pages = p.tables.pages_of(p.get(kRequests, row, row));
     for (int j = 0; j < k; ++j) ids[j] = p.tables.slot(pages[p.tables.page_size.quotient(ids[j])], ids[j]);
   }
-  std::fill(values + k, values + p.k, Format::encode(-INFINITY));
   std::fill(ids + k, ids + p.k, -1);
 }
 

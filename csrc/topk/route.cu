@@ -1,4 +1,4 @@
-// topk_softmax and topk_sigmoid: a warp routes a token.
+// The routers: a warp routes a token.
 #include <cfloat>
 
 #include "cuda/launch.h"
@@ -24,9 +24,11 @@ __device__ __forceinline__ float sigmoid(float logit) {
   return score;
 }
 
-__device__ __forceinline__ float warp_max(float x) {
-  const int key = __reduce_max_sync(kAllLanes, key_of(x));
-  return __int_as_float(key ^ (~key >> 31 | 0x80000000));
+__device__ __forceinline__ float sqrt_softplus(float logit) {
+  const float e = exp_fast(-fabsf(logit));
+  float score = fmaf(e, log1p_ratio(e), fminf(fmaxf(logit, 0), FLT_MAX));
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(score));
+  return score;
 }
 
 struct BestTwo {
@@ -86,6 +88,7 @@ __global__ void __launch_bounds__(32 * kWarpsPerBlock)
   int* const id_out = reinterpret_cast<int*>(p.ids.row(token)) + lane;
   uint32_t eligible = __funnelshift_lc(~0u, 0, greater(p.experts - first, 0));
   if (token < p.tokens && eligible) cuda::prefetch_l2(row + first * size_of(p.dtype));
+  if (p.bias.data && warp == 0 && eligible) cuda::prefetch_l2(p.bias.data + first * size_of(p.bias.dtype));
   cuda::pdl_wait();
   cuda::pdl_launch_dependents();
   if (token >= p.tokens) return;
@@ -94,13 +97,15 @@ __global__ void __launch_bounds__(32 * kWarpsPerBlock)
   float values[kCount], bias[kCount];
   load_values(values, p.dtype, row, first, p.experts, -INFINITY);
   if (p.bias.data) load_values(bias, p.bias.dtype, p.bias.data, first, p.experts, 0);
-  float* const logits = shared[warp][0];
+  // What the winners' weights will come from: the logits, or scores that depend on their own logit alone.
+  float* const kept = shared[warp][0];
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) logits[32 * i + lane] = values[i] = fmaxf(values[i], -INFINITY);
+  for (int i = 0; i < kCount; ++i) kept[32 * i + lane] = values[i] = fmaxf(values[i], -INFINITY);
 
   // Renormalising cancels the softmax's sum, so only a bias needs the other experts' scores then.
+  const bool softmax = p.score == Score::softmax;
   float top = 0, inverse_sum = 1;
-  if (!p.sigmoid && (p.bias.data || !p.renormalize)) {
+  if (softmax && (p.bias.data || !p.renormalize)) {
     float own = -INFINITY, sum = 0, scores[kCount];
 #pragma unroll
     for (float value : values) own = fmaxf(own, value);
@@ -112,9 +117,14 @@ __global__ void __launch_bounds__(32 * kWarpsPerBlock)
 #pragma unroll
     for (int i = 0; p.bias.data && i < kCount; ++i)
       values[i] = fmaxf(scores[i] * inverse_sum + bias[i], -INFINITY);
+  } else if (p.bias.data && p.score == Score::sqrt_softplus) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      values[i] = fmaxf((kept[32 * i + lane] = sqrt_softplus(values[i])) + bias[i], -INFINITY);
   } else if (p.bias.data) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = fmaxf(sigmoid(values[i]) + bias[i], -INFINITY);
+    for (int i = 0; i < kCount; ++i)
+      values[i] = fmaxf((kept[32 * i + lane] = sigmoid(values[i])) + bias[i], -INFINITY);
   }
   if (p.top_groups < p.groups) eligible &= in_best_groups(p, groups, values, shared[warp][1]);
 
@@ -126,9 +136,14 @@ __global__ void __launch_bounds__(32 * kWarpsPerBlock)
                           : select_long_keys(keys, p.k, reinterpret_cast<uint32_t*>(shared[warp][1]));
   __syncwarp();
   const bool chosen = lane < p.k;
-  const float logit = chosen ? logits[id % kCount * 32 + id / kCount] : -INFINITY;
-  if (!p.sigmoid && p.renormalize) top = finite(warp_max(logit));
-  float weight = !chosen ? 0 : p.sigmoid ? sigmoid(logit) : exp_fast(finite(logit) - top);
+  float weight = chosen ? kept[id % kCount * 32 + id / kCount] : -INFINITY;
+  if (softmax) {
+    if (p.renormalize) top = finite(warp_max(weight));
+    weight = exp_fast(finite(weight) - top);
+  } else if (!p.bias.data) {
+    weight = p.score == Score::sigmoid ? sigmoid(weight) : sqrt_softplus(weight);
+  }
+  if (!chosen) weight = 0;
   if (p.renormalize) {
     float sum = weight;
 #pragma unroll

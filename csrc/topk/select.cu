@@ -5,6 +5,7 @@
 #include "cuda/launch.h"
 #include "cuda/memory.cuh"
 #include "topk/radix.cuh"
+#include "topk/row.cuh"
 #include "topk/warp.cuh"
 
 namespace fi::topk {
@@ -12,31 +13,18 @@ namespace {
 
 using cuda::kAllLanes;
 
-// A row with a bad length or request counts as empty.
-struct RowLength {
-  int length;
-  bool bad;
-
-  static __device__ RowLength of(const SelectParams& p, int64_t row) {
-    const int64_t length = p.lengths.data ? p.lengths[row] : p.columns;
-    bool bad = length < 0 || length > p.columns;
-    if (p.tables.given && length > 0) {
-      bad |= length > p.tables.capacity || uint64_t(p.tables.request(row)) >= p.tables.count;
-    }
-    return {bad ? 0 : int(length), bad};
-  }
-};
-
 // The value is read again, since a key has lost the sign of a zero. An id of -1 pads.
-__device__ __forceinline__ void write_result(const SelectParams& p, DType type, int64_t row, int place,
-                                             int id, bool bad) {
-  const char* from = p.x.row(row) + id * size_of(type);
-  char* to = p.values.row(row) + place * size_of(type);
+__device__ __forceinline__ void write_result(const SelectParams& p, DType type, int64_t row,
+                                             const Extent& extent, int place, int id) {
+  const char* from = extent.data + id * size_of(type);
+  bool bad = extent.bad;
   if (p.tables.given && id >= 0) {
-    id = p.tables.slot(p.tables.pages_of(p.tables.request(row))[p.tables.page_size.quotient(id)], id);
+    id = p.tables.slot(p.tables.pages_of(extent.request)[p.tables.page_size.quotient(id)], id);
     bad = id < 0;
   }
   reinterpret_cast<int*>(p.ids.row(row))[place] = id;
+  if (!p.values.data) return;
+  char* to = p.values.row(row) + place * size_of(type);
   if (id < 0) {
     cuda::store_float(type, to, bad ? NAN : -INFINITY);
   } else if (type == DType::f32) {
@@ -55,9 +43,10 @@ __global__ void __launch_bounds__(32 * kWarpsPerBlock)
   cuda::pdl_wait();
   cuda::pdl_launch_dependents();
   if (row >= p.rows) return;
-  const auto [length, bad] = RowLength::of(p, row);
+  const Extent extent = Extent::of(p, row, p.dtype);
+  const int length = extent.length;
   float values[kCount];
-  load_values(values, p.dtype, p.x.row(row), kCount * lane, length, 0);
+  load_values(values, p.dtype, extent.data, kCount * lane, length, 0);
   uint32_t keys[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) keys[i] = kCount * lane + i < length ? key_of(values[i]) : 0;
@@ -66,7 +55,7 @@ __global__ void __launch_bounds__(32 * kWarpsPerBlock)
   int place = p.sorted || lane >= k ? lane : 0;
   for (int other = 0; !p.sorted && other < k; ++other)
     place += __shfl_sync(kAllLanes, id, other) < id && lane < k;
-  if (lane < p.k) write_result(p, p.dtype, row, place, lane < k ? id : -1, bad);
+  if (lane < p.k) write_result(p, p.dtype, row, extent, place, lane < k ? id : -1);
 }
 
 // A row as aligned vectors of 16 bytes. The first and the last may reach past it.
@@ -205,16 +194,16 @@ __global__ void __launch_bounds__(kMaxThreads)
   cuda::pdl_wait();
   cuda::pdl_launch_dependents();
 
-  const auto [length, bad] = RowLength::of(p, index);
-  const auto row = Row<kType>::of(p.x.row(index), length);
+  const Extent extent = Extent::of(p, index, kType);
+  const auto row = Row<kType>::of(extent.data, extent.length);
   find_maxima(row, layout, rank, cuda::map_shared_rank(maxima, 0),
               cuda::map_shared_rank(ranges, 0) + rank * warps);
   layout.cluster_log2 ? cuda::cluster_sync() : __syncthreads();
   if (rank > 0) return;
 
-  const int k = lesser(p.k, length);
+  const int k = lesser(p.k, extent.length);
   for (int place = k + threadIdx.x; place < p.k; place += blockDim.x)
-    write_result(p, kType, index, place, -1, bad);
+    write_result(p, kType, index, extent, place, -1);
   if (k == 0) return;
   uint32_t low = ~0u, high = 0;
   for (int i = threadIdx.x % 32; i < warps << layout.cluster_log2; i += 32) {
@@ -242,7 +231,7 @@ __global__ void __launch_bounds__(kMaxThreads)
                [&](int place, uint32_t key, int id) { words[place] = uint64_t{key} << 32 | uint32_t(~id); });
   if (p.sorted) sort_descending(words, padded);
   for (int place = threadIdx.x; place < k; place += blockDim.x)
-    write_result(p, kType, index, place, ~int(words[place]), false);
+    write_result(p, kType, index, extent, place, ~int(words[place]));
 }
 
 template <DType kType>

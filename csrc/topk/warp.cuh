@@ -14,20 +14,26 @@ __device__ __forceinline__ uint32_t key_of(float x) {
   return bits ^ (bits >> 31 | 0x80000000);
 }
 
+__device__ __forceinline__ float warp_max(float x) {
+  const int key = __reduce_max_sync(cuda::kAllLanes, key_of(x));
+  return __int_as_float(key ^ (~key >> 31 | 0x80000000));
+}
+
 // The values of `row` from `first` on, and `filler` from `end` on.
 template <int kCount>
 __device__ __forceinline__ void load_values(float (&x)[kCount], DType type, const char* row, int first,
                                             int end, float filler) {
   const auto load_words = [&]<int kWords>(uint32_t (&words)[kWords], const char* from) {
-    struct alignas(lesser(4 * kWords, 16)) Vector {
-      uint32_t words[lesser(kWords, 4)];
+    constexpr int kWidth = lesser(kWords & -kWords, 4);
+    struct alignas(4 * kWidth) Vector {
+      uint32_t words[kWidth];
     };
     if (first + kCount > end || reinterpret_cast<uintptr_t>(from) % sizeof(Vector)) return false;
 #pragma unroll
-    for (int i = 0; i < kWords; i += 4) {
-      const Vector vector = reinterpret_cast<const Vector*>(from)[i / 4];
+    for (int i = 0; i < kWords; i += kWidth) {
+      const Vector vector = reinterpret_cast<const Vector*>(from)[i / kWidth];
 #pragma unroll
-      for (int j = 0; j < lesser(kWords, 4); ++j) words[i + j] = vector.words[j];
+      for (int j = 0; j < kWidth; ++j) words[i + j] = vector.words[j];
     }
     return true;
   };
@@ -121,11 +127,13 @@ __device__ __forceinline__ int select_long_keys(uint32_t (&keys)[kCount], int k,
 
 constexpr int kWarpsPerBlock = 4;
 
-// Calls `launch.operator()<kCount>()` with the fewest values per lane that cover `columns`.
+// Calls `launch.operator()<kCount>()` with the fewest values per lane that cover `columns`: a power
+// of two, or 12 for the 384 experts of several models.
 template <int kCount = 2, class Launch>
 void with_lane_count(int columns, Launch launch) {
   if constexpr (kCount < 32) {
-    if (columns > 32 * kCount) return with_lane_count<2 * kCount>(columns, launch);
+    if (columns > 32 * kCount)
+      return with_lane_count < kCount == 8 || kCount == 12 ? kCount + 4 : 2 * kCount > (columns, launch);
   }
   launch.template operator()<kCount>();
 }

@@ -137,6 +137,21 @@ def test_a_forward_that_another_library_installed_is_kept():
     assert_close(model(IDS).logits, expected)
 
 
+def test_deepseek_v4_s_router_is_switched():
+    model = tiny("deepseek_v4", n_routed_experts=8, moe_intermediate_size=16, mlp_layer_types=["moe"] * 2)
+    gate = model.model.layers[1].mlp.gate
+    x = torch.randn(5, gate.weight.shape[1], generator=torch.Generator().manual_seed(0))
+
+    def weights_by_expert():
+        logits, weights, ids = gate(x)
+        return torch.zeros_like(logits).scatter(1, ids, weights)
+
+    expected = weights_by_expert()
+    gate.score_fn.register_forward_pre_hook(lambda *_: pytest.fail("its own score function ran"))
+    assert patch(model).routers == [f"model.layers.{i}.mlp.gate" for i in range(2)]
+    assert_close(weights_by_expert(), expected)
+
+
 def test_a_router_past_the_limits_is_kept():
     model = tiny("mixtral", num_local_experts=40, num_experts_per_tok=33, num_hidden_layers=1)
     expected = model(IDS).logits

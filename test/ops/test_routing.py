@@ -1,4 +1,4 @@
-"""topk_softmax and topk_sigmoid: every size of warp tile, special rows, and the routers of real models."""
+"""The routers: every size of warp tile, special rows, and the routers of real models."""
 
 import importlib
 import itertools
@@ -8,23 +8,25 @@ from types import SimpleNamespace
 import pytest
 import torch
 from calls import Call
-from cases import TOPK_SIGMOID, TOPK_SOFTMAX
+from cases import TOPK_SIGMOID, TOPK_SOFTMAX, TOPK_SQRT_SOFTPLUS
 from cases.case import FLOATS
-from cases.topk import EXPERT_COUNTS, NEAR_TIE
+from cases.topk import EXPERT_COUNTS, NEAR_TIE, SCORES
 
 import torch_fi_ops as fi
 
-both_routers = pytest.mark.parametrize("case", [TOPK_SOFTMAX, TOPK_SIGMOID], ids=lambda case: case.name)
+every_router = pytest.mark.parametrize(
+    "case", [TOPK_SOFTMAX, TOPK_SIGMOID, TOPK_SQRT_SOFTPLUS], ids=lambda case: case.name
+)
 
 # (experts, groups, top_groups). On a GPU, a group is a power of two of lanes in the first six.
 GROUPINGS = [
-    *((8, 4, 2), (64, 32, 9), (256, 8, 4), (384, 3, 2), (512, 2, 1), (1024, 32, 5)),
-    *((8, 8, 3), (60, 6, 2), (160, 8, 3), (384, 8, 4), (1000, 25, 1), (1000, 2, 1)),
+    *((8, 4, 2), (64, 32, 9), (256, 8, 4), (384, 8, 4), (512, 2, 1), (1024, 32, 5)),
+    *((8, 8, 3), (60, 6, 2), (160, 8, 3), (384, 3, 2), (1000, 25, 1), (1000, 2, 1)),
 ]
 
 
 @pytest.mark.sanitize
-@both_routers
+@every_router
 @pytest.mark.parametrize("experts", EXPERT_COUNTS)
 def test_expert_counts(case, experts, device):
     kinds = [{"dtype": dtype} for dtype in FLOATS]
@@ -37,14 +39,14 @@ def test_expert_counts(case, experts, device):
         Call(case, values, device, layout=layout).run().check()
 
 
-@both_routers
+@every_router
 def test_every_k(case, device):
     for k in range(1, 33):
         Call(case, case.make(k=k, dtype=FLOATS[k % 3], seed=k), device).run().check()
 
 
 @pytest.mark.sanitize
-@both_routers
+@every_router
 @pytest.mark.parametrize(("experts", "groups", "top_groups"), GROUPINGS)
 def test_groups(case, experts, groups, top_groups, device):
     shared = {"batch": 9, "experts": experts, "groups": groups, "top_groups": top_groups}
@@ -61,7 +63,7 @@ def test_ties_between_biased_scores_go_to_the_lower_id(experts, groups, top_grou
     Call(TOPK_SIGMOID, values | {"groups": groups, "top_groups": top_groups}, device).run().check()
 
 
-@both_routers
+@every_router
 def test_without_a_bias_logits_decide_where_scores_are_equal(case, device):
     logits = torch.tensor([[-300.0, -200, 40, 50], [500, 1e-30, 2e-30, 0]], device=device)
     assert case.default(logits, 3)[1].tolist() == [[3, 2, 1], [0, 2, 1]]
@@ -75,13 +77,21 @@ def test_a_group_counts_by_two_experts_only_with_a_bias(device):
     assert fi.topk_sigmoid(logits, 2, groups=4, top_groups=2, bias=bias)[1].tolist() == [[0, 2]]
 
 
+def test_sqrt_softplus_keeps_its_relative_precision_in_both_tails(device):
+    """log(1 + exp(x)) would overflow on the right, and round to 0 on the left."""
+    logits = torch.cat([torch.linspace(-80, 80, 4001), torch.tensor([1e4, 3e38])])[:, None]
+    weights, _ = fi.topk_sqrt_softplus(logits.to(device), 1, renormalize=False)
+    expected = torch.logaddexp(logits.double(), torch.zeros(1).double()).sqrt()
+    torch.testing.assert_close(weights.cpu().double(), expected, rtol=5e-6, atol=0)
+
+
 def test_negative_logits(device):
     weights, ids = fi.topk_softmax(torch.tensor([[-4.0, -1, -3, -2, -5]], device=device), 2)
     assert ids.tolist() == [[1, 3]]
     assert weights[0].tolist() == pytest.approx([0.7311, 0.2689], abs=1e-4)
 
 
-@both_routers
+@every_router
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_dead_rows_get_distinct_experts_and_finite_weights(case, dtype, device):
     logits = torch.full((6, 128), -math.inf, dtype=dtype)
@@ -99,7 +109,7 @@ def test_dead_rows_get_distinct_experts_and_finite_weights(case, dtype, device):
         assert all(len(set(row)) == 8 for row in results["ids"].tolist())
 
 
-@both_routers
+@every_router
 def test_special_biases(case, device):
     bias = torch.tensor([math.nan, 0, math.inf, -math.inf, 0.25, 0.5, math.nan, math.nan])
     values = {"logits": torch.zeros(1, 8), "bias": bias, "k": 4}
@@ -108,7 +118,7 @@ def test_special_biases(case, device):
     assert Call(case, grouped, device).run().check()["ids"].tolist() == [[5, 4, 1, 0]]
 
 
-@both_routers
+@every_router
 def test_leading_dimensions(case, device):
     flat = Call(case, case.values("full", batch=6), device, layout="padded")
     expected = flat.run().check()
@@ -147,6 +157,10 @@ MODELS = {
         *("deepseek_v3", "DeepseekV3TopkRouter", 256, 8, SIGMOID),
         {"bias": True, "scale": 2.5, "groups": 8, "top_groups": 4},
     ),
+    "DeepSeek V4": (
+        *("deepseek_v4", "DeepseekV4TopKRouter", 384, 6, fi.topk_sqrt_softplus),
+        {"bias": True, "scale": 2.5},
+    ),
     "Kimi K2": ("deepseek_v3", "DeepseekV3TopkRouter", 384, 8, SIGMOID, {"bias": True, "scale": 2.827}),
     "MiniMax-Text-01": ("minimax", "MiniMaxTopKRouter", 32, 2, SOFTMAX, {}),
     "MiniMax-M2": ("minimax_m2", "MiniMaxM2TopKRouter", 256, 8, SIGMOID, {"bias": True}),
@@ -168,13 +182,14 @@ def weights_in_transformers(module, name, logits, k, options):
         routed_scaling_factor=options.get("scale", 1.0),
         n_group=options.get("groups", 1),
         topk_group=options.get("top_groups", 1),
+        scoring_func="sqrtsoftplus",
         topk_method="group_limited_greedy",
     )
     router = getattr(importlib.import_module(f"transformers.models.{module}.modeling_{module}"), name)(config)
     router.weight.copy_(torch.eye(experts))
     if module == "llama4":
         return router(logits)[0]
-    if module == "deepseek_v3":
+    if module in ("deepseek_v3", "deepseek_v4"):
         router.e_score_correction_bias.copy_(options["bias"])
     _, weights, ids = router(logits, options["bias"]) if module == "minimax_m2" else router(logits)
     return dense(weights, ids, experts)
@@ -192,7 +207,7 @@ def test_routers_of_transformers(model):
     theirs = weights_in_transformers(module, name, logits, k, options)
 
     # torch.topk may settle a tie either way, so the experts on which the two differ must score alike.
-    scores = (logits.sigmoid() if op is SIGMOID else logits.softmax(-1)) + options.get("bias", 0)
+    scores = SCORES[op.__name__](logits) + options.get("bias", 0)
     disputed = (ours > 0) != (theirs > 0)
     tied = disputed.any(-1)
     for row, mask in zip(scores[tied], disputed[tied], strict=True):

@@ -105,6 +105,13 @@ def test_bad_length(length, k, device):
         call.run().check()
 
 
+def test_ids_count_from_a_row_s_start_and_need_no_values(device):
+    x = torch.tensor([[9.0, 1, 3, 2], [9, 9, 9, 4]], device=device)
+    ids = torch.empty(2, 2, dtype=torch.int32, device=device)
+    values, _ = fi.topk(x, 2, starts=torch.tensor([1, 3], device=device), with_values=False, ids=ids)
+    assert (values.shape, ids.tolist()) == ((2, 0), [[1, 2], [0, -1]])
+
+
 def test_ids_come_back_as_slots(device):
     x = torch.tensor([[5.0, 0, 0, 7, 6], [1, 2, 9, 9, 9], [9, 9, 9, 9, 9]], device=device)
     tables, lengths, requests = (
@@ -119,6 +126,8 @@ def test_ids_come_back_as_slots(device):
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
+        ("starts", -1, r"starts\[1\] is -1, but must be from 0"),
+        ("starts", 5, r"lengths\[1\] is .* after that row's start"),
         ("requests", -1, r"requests\[1\] is -1, but block_tables has 3 rows"),
         ("requests", 2**32, r"requests\[1\] is 4294967296"),
         ("block_tables", -1, r"block_tables\[1, 0\] is -1, but must be from 0 to 536870911"),
@@ -126,16 +135,20 @@ def test_ids_come_back_as_slots(device):
         ("lengths", None, r"row 1 has \d+ values, but block_tables has pages for"),
     ],
 )
-def test_bad_paging(name, value, message, columns, k, device):
+def test_bad_starts_and_paging(name, value, message, columns, k, device):
     values = TOPK.make(columns=columns, k=k, block_tables=torch.int64, page_size=4)
     values["block_tables"] = values["block_tables"][:, :-1].clone()
-    values |= {"lengths": torch.full((3,), columns - 4), "requests": torch.arange(3)}
+    values |= {
+        "lengths": torch.full((3,), columns - 4),
+        "requests": torch.arange(3),
+        "starts": torch.arange(3),
+    }
     call = Call(TOPK, values, device)
     call.buffers[name].load(values[name].index_fill(0, torch.tensor(1), value or columns - 3))
     if device == "cpu":
         with pytest.raises(ValueError, match=message):
             call.run()
-        call.check_nothing_written("with bad paging")
+        call.check_nothing_written("with bad data")
     else:
         call.plain["values"][1], call.plain["ids"][1] = math.nan, -1
         call.run().check()

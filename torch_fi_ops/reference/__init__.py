@@ -11,7 +11,7 @@ from .linear import add_rmsnorm_linear, linear
 from .merge import merge_states
 from .norm import add_rmsnorm, add_rmsnorm_quant, rmsnorm, rmsnorm_quant
 from .sampling import sample, verify_draft
-from .topk import topk, topk_sigmoid, topk_softmax
+from .topk import topk, topk_sigmoid, topk_softmax, topk_sqrt_softplus
 
 __all__ = [
     "add_rmsnorm",
@@ -35,5 +35,6 @@ __all__ = [
     "topk",
     "topk_sigmoid",
     "topk_softmax",
+    "topk_sqrt_softplus",
     "verify_draft",
 ]

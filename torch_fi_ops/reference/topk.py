@@ -1,6 +1,7 @@
 """MoE routing and exact top-k."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -24,8 +25,16 @@ def _in_best_groups(values: Tensor, groups: int, top_groups: int, summed: int) -
     return (best[..., None] * size + torch.arange(size, device=values.device)).flatten(-2)
 
 
+def _softmax(logits: Tensor) -> Tensor:
+    return logits.softmax(-1)
+
+
+def _sqrt_softplus(logits: Tensor) -> Tensor:
+    return F.softplus(logits).sqrt()
+
+
 def _route(
-    sigmoid: bool,
+    score: Callable[[Tensor], Tensor],
     logits: Tensor,
     k: int,
     renormalize: bool,
@@ -37,7 +46,7 @@ def _route(
 ) -> tuple[Tensor, Tensor]:
     logits = _nan_lowest(logits.to(torch.promote_types(logits.dtype, torch.float32)))
     finite = logits.nan_to_num()
-    scores = finite.sigmoid() if sigmoid else finite.softmax(-1)
+    scores = score(finite)
     values = logits if bias is None else _nan_lowest(scores + bias)
     if top_groups < groups:
         competing = _in_best_groups(values, groups, top_groups, summed=1 if bias is None else 2)
@@ -46,7 +55,7 @@ def _route(
         ids = _ranked(values)[..., :k]
 
     weights = scores.gather(-1, ids)
-    if renormalize and sigmoid:
+    if renormalize and score is not _softmax:
         weights = (weights / weights.sum(-1, keepdim=True)).nan_to_num(0.0)
     elif renormalize:
         weights = finite.gather(-1, ids).softmax(-1)  # The same quotient, even where the scores underflow.
@@ -69,7 +78,7 @@ def topk_softmax(
     padding: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The weights and ids of each token's `k` best experts, scored by a softmax over all experts."""
-    return _route(False, logits, k, renormalize, scale, bias, groups, top_groups, padding)
+    return _route(_softmax, logits, k, renormalize, scale, bias, groups, top_groups, padding)
 
 
 @torch.no_grad()
@@ -85,7 +94,23 @@ def topk_sigmoid(
     padding: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The weights and ids of each token's `k` best experts, each scored by its own sigmoid."""
-    return _route(True, logits, k, renormalize, scale, bias, groups, top_groups, padding)
+    return _route(torch.sigmoid, logits, k, renormalize, scale, bias, groups, top_groups, padding)
+
+
+@torch.no_grad()
+def topk_sqrt_softplus(
+    logits: Tensor,
+    k: int,
+    *,
+    renormalize: bool = True,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    padding: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The weights and ids of each token's `k` best experts, each scored by `sqrt(softplus(logit))`."""
+    return _route(_sqrt_softplus, logits, k, renormalize, scale, bias, groups, top_groups, padding)
 
 
 def _slots(ids: Tensor, block_tables: Tensor, page_size: int, requests: Tensor | None) -> Tensor:
@@ -106,9 +131,14 @@ def topk(
     block_tables: Tensor | None = None,
     page_size: int = 1,
     requests: Tensor | None = None,
+    starts: Tensor | None = None,
+    with_values: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """The `k` largest of each row's first `lengths` values and their ids or slots, then -inf and -1."""
     columns = x.shape[-1]
+    if starts is not None:
+        x = x.gather(-1, (torch.arange(columns, device=x.device) + starts[..., None]).clamp_max(columns - 1))
+        lengths = columns - starts if lengths is None else lengths
     ends = columns if lengths is None else lengths[..., None]
     # What lies past the end becomes -inf, and its ids lose every tie with the row's own values.
     x = F.pad(x, (0, max(k - columns, 0)))
@@ -116,5 +146,5 @@ def topk(
     ids = _ranked(x)[..., :k]
     if not sorted:
         ids = ids.sort().values
-    values, ids = x.gather(-1, ids), ids.masked_fill(ids >= ends, -1)
+    values, ids = x.gather(-1, ids if with_values else ids[..., :0]), ids.masked_fill(ids >= ends, -1)
     return values, (ids if block_tables is None else _slots(ids, block_tables, page_size, requests)).int()

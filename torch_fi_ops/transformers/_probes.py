@@ -46,7 +46,7 @@ def close(actual: Tensor, expected: Tensor) -> bool:
     return actual.shape == expected.shape and torch.allclose(actual, expected, rtol=2e-5, atol=2e-6)
 
 
-def _twin(module: nn.Module, tensors: dict[str, Tensor]) -> Any:
+def _twin(module: nn.Module, tensors: dict[str, Any]) -> Any:
     twin: Any = copy.copy(module)
     twin.__dict__ = (
         vars(module) | {"_parameters": dict.fromkeys(module._parameters), "_buffers": {}} | tensors
@@ -103,9 +103,13 @@ def norm(module: nn.Module) -> dict[str, Any]:
 
 
 def router(module: Any) -> dict[str, Any]:
-    otherwise = "it is not a projection and a top-k of its softmax or sigmoid"
+    otherwise = "it is not a projection and a top-k of a score that we have"
     shapes = {name: tensor.shape for name, tensor in _tensors(module).items()}
-    if module._modules or len(shapes.get("weight", ())) != 2 or not hasattr(module, "top_k"):
+    # DeepSeek V4's score function is a child. A twin calls its `forward`, so that no hook runs.
+    children = {name: child.forward for name, child in module.named_children()}
+    if set(children) - {"score_fn"} or any(map(_tensors, module.children())):
+        raise Kept(otherwise)
+    if len(shapes.get("weight", ())) != 2 or not hasattr(module, "top_k"):
         raise Kept(otherwise)
     experts, hidden = shapes["weight"]
     sizes = {"num_experts": experts, "top_k": module.top_k, "num_group": getattr(module, "num_group", 1) or 1}
@@ -117,11 +121,11 @@ def router(module: Any) -> dict[str, Any]:
         tensors = {name: 0.1 * randn(*shape, seed=i) for i, (name, shape) in enumerate(shapes.items(), 1)}
         tensors["weight"] *= 15 / hidden**0.5
         x, bias = randn(128, hidden), [0.1 * randn(experts, seed=9) for _ in _arguments(module)[1:]]
-        twin = _twin(module, tensors)
+        twin = _twin(module, tensors | children)
         expected, logits = twin.forward(x, *bias), ours.project(twin, x, True)
 
         # Precision shows in bf16.
-        half = _twin(module, {name: tensor.bfloat16() for name, tensor in tensors.items()})
+        half = _twin(module, {name: tensor.bfloat16() for name, tensor in tensors.items()} | children)
         rounded = half.forward(x.bfloat16(), *bias)
         for op, options in _routings(module):
             if names := _result_names(expected, logits, *ours.choose(twin, op, options, logits, *bias)):
@@ -144,7 +148,7 @@ def _routings(module: nn.Module) -> Iterator[tuple[str, dict[str, Any]]]:
         return [attributes, *constants] if present else [*constants]
 
     for op, renormalize, scale, groups, bias in product(
-        ("topk_softmax", "topk_sigmoid"),
+        ("topk_softmax", "topk_sigmoid", "topk_sqrt_softplus"),
         either({"renormalize": True}, {"renormalize": False}, renormalize="norm_topk_prob"),
         either(scale="router_scaling_factor") + either({}, scale="routed_scaling_factor"),
         either({}, groups="num_group", top_groups="topk_group"),

@@ -13,7 +13,7 @@ import torch_fi_ops as fi
 
 from .common import extend
 
-_OPS = {"softmax": fi.topk_softmax, "sigmoid": fi.topk_sigmoid}
+_OPS = {"softmax": fi.topk_softmax, "sigmoid": fi.topk_sigmoid, "sqrtsoftplus": fi.topk_sqrt_softplus}
 
 
 class Routes:

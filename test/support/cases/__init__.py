@@ -15,7 +15,7 @@ from .mla import MLA_DECODE
 from .norm import ADD_RMSNORM, ADD_RMSNORM_QUANT, RMSNORM, RMSNORM_QUANT
 from .sampling import SAMPLE, VERIFY_DRAFT
 from .sparse_mla import SPARSE_MLA
-from .topk import TOPK, TOPK_SIGMOID, TOPK_SOFTMAX
+from .topk import TOPK, TOPK_SIGMOID, TOPK_SOFTMAX, TOPK_SQRT_SOFTPLUS
 
 CASES = [
     PAGED_DECODE,
@@ -37,6 +37,7 @@ CASES = [
     ADD_RMSNORM_LINEAR,
     TOPK_SOFTMAX,
     TOPK_SIGMOID,
+    TOPK_SQRT_SOFTPLUS,
     TOPK,
     SAMPLE,
     VERIFY_DRAFT,

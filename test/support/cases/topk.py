@@ -10,18 +10,25 @@ from .case import FLOATS, INDEX_DTYPES, Case, given_only, resized, retyped
 
 EXPERT_COUNTS = [1, 8, 60, 128, 160, 256, 384, 512, 1000, 1024]
 
-# A GPU's sigmoid and exponential are within about 1e-6, and a group adds two of them.
+# A GPU's scores are within about 1e-6, and a group adds two of them.
 NEAR_TIE = 5e-6
 
 
-def _near_ties(sigmoid, logits, bias, k, groups, top_groups):
+SCORES = {
+    "topk_softmax": lambda logits: logits.softmax(-1),
+    "topk_sigmoid": torch.sigmoid,
+    "topk_sqrt_softplus": lambda logits: logits.exp().log1p().sqrt(),
+}
+
+
+def _near_ties(name, logits, bias, k, groups, top_groups):
     """The rows in which the rounding of the scores could decide the ids or their order."""
 
     def crowded(values, count):
         best = values.topk(min(count + 1, values.shape[-1])).values
         return (best[:, :-1] - best[:, 1:] < NEAR_TIE).any(-1)
 
-    values = (logits.double().sigmoid() if sigmoid else logits.double().softmax(-1)) + bias
+    values = SCORES[name](logits.double()) + bias
     grouped = values.unflatten(-1, (groups, -1))
     merits = grouped.topk(min(2, grouped.shape[-1])).values.sum(-1)
     best = merits.topk(top_groups).indices
@@ -30,7 +37,7 @@ def _near_ties(sigmoid, logits, bias, k, groups, top_groups):
 
 
 def make_routing(
-    sigmoid,
+    name,
     *,
     batch=3,
     experts=96,
@@ -54,7 +61,7 @@ def make_routing(
     else:
         bias = (0.1 * torch.randn(experts, generator=generator)).to(bias)
         grouping = scalars.get("groups", 1), scalars.get("top_groups", 1)
-        while (unsettled := _near_ties(sigmoid, logits, bias, k, *grouping)).any():
+        while (unsettled := _near_ties(name, logits, bias, k, *grouping)).any():
             logits[unsettled] = draw(int(unsettled.sum()))
     padding = torch.rand(batch, generator=generator) < 0.3 if padding else None
     if padding is not None:
@@ -111,19 +118,20 @@ def _bad_routing(a):
     }
 
 
-def _routing_case(name, sigmoid):
-    full = {"renormalize": sigmoid, "scale": 2.5, "bias": torch.float32, "groups": 8, "top_groups": 3}
+def _routing_case(name, renormalize):
+    full = {"renormalize": renormalize, "scale": 2.5, "bias": torch.float32, "groups": 8, "top_groups": 3}
     return Case(
         name,
-        partial(make_routing, sigmoid),
+        partial(make_routing, name),
         lambda device: _routing_keywords(),
         variants={"bare": {}, "full": full | {"padding": True}},
         bad=_bad_routing,
     )
 
 
-TOPK_SOFTMAX = _routing_case("topk_softmax", sigmoid=False)
-TOPK_SIGMOID = _routing_case("topk_sigmoid", sigmoid=True)
+TOPK_SOFTMAX = _routing_case("topk_softmax", renormalize=False)
+TOPK_SIGMOID = _routing_case("topk_sigmoid", renormalize=True)
+TOPK_SQRT_SOFTPLUS = _routing_case("topk_sqrt_softplus", renormalize=True)
 
 
 def _nearly_equal(noise):
@@ -160,10 +168,11 @@ def make_topk(
     block_tables=None,
     page_size=16,
     requests=None,
+    starts=None,
     seed=0,
     **scalars,
 ):
-    """Rows take the `patterns` in turn. The index tensors are given as dtypes. +inf lies past each length."""
+    """Rows take the `patterns` in turn. The index tensors are given as dtypes. +inf lies around each row."""
     generator = torch.Generator().manual_seed(seed)
     x = torch.randn(batch, columns, generator=generator).to(dtype)
     for i, row in enumerate(x):
@@ -174,6 +183,11 @@ def make_topk(
         kinds = torch.randint(2 * len(edges), (batch,), generator=generator)
         lengths = torch.where(kinds < len(edges), edges[kinds % len(edges)], drawn).to(lengths)
         x.masked_fill_(torch.arange(columns) >= lengths[:, None], math.inf)
+    if starts is not None:
+        room = columns - (0 if lengths is None else lengths)
+        scalars["starts"] = (torch.rand(batch, generator=generator) * room).to(starts)
+        for row, start in zip(x, scalars["starts"].tolist(), strict=True):
+            row.copy_(row.roll(start))[:start] = math.inf
     if block_tables is not None:
         shape = batch if requests is None else 2, -(-columns // page_size)
         pages = torch.randperm(3 * math.prod(shape), generator=generator)[: math.prod(shape)]
@@ -195,6 +209,8 @@ def _topk_strategy(device):
             "block_tables": st.none() | INDEX_DTYPES,
             "page_size": st.sampled_from([1, 7, 64]),
             "requests": st.none() | INDEX_DTYPES,
+            "starts": st.none() | INDEX_DTYPES,
+            "with_values": st.sampled_from([True, True, False]),
             "sorted": st.booleans(),
         }
     )
@@ -213,6 +229,8 @@ def _bad_topk(a):
         "page_size without a table": {"block_tables": None, "requests": None},
         "requests without a table": {"block_tables": None, "page_size": 1},
         "requests too short": a.requests[1:],
+        "starts too short": a.starts[1:],
+        "values not wanted": {"with_values": False},
         "values too narrow": a.values[:, 1:],
         "values in fp32": retyped(a.values, torch.float32),
         "values on top of x": a.x[:, : a.k],
@@ -227,8 +245,8 @@ TOPK = Case(
     _topk_strategy,
     variants={
         "bare": {"columns": 200, "k": 7},
-        "full": {"dtype": torch.bfloat16, "sorted": False}
-        | dict.fromkeys(["lengths", "block_tables", "requests"], torch.int32),
+        "full": {"dtype": torch.bfloat16, "sorted": False, "with_values": True}
+        | dict.fromkeys(["lengths", "block_tables", "requests", "starts"], torch.int32),
     },
     bad=_bad_topk,
     bitwise=True,
