@@ -78,12 +78,14 @@ sampling.top_k_top_p_sampling_from_logits(logits, top_k, top_p, indices=None, fi
 sampling.top_k_top_p_sampling_from_probs(probs, top_k, top_p, indices=None, filter_apply_order='top_k_first', deterministic=True, generator=None, check_nan=False, seed=None, offset=None, return_valid=False, top_k_max=None, *, batch_invariant=False, out=None)
 sampling.top_p_sampling_from_probs(probs, top_p, indices=None, deterministic=True, generator=None, check_nan=False, seed=None, offset=None, return_valid=False, *, batch_invariant=False, out=None)
 topk.top_k(input, k, sorted=False, deterministic=False, tie_break=0, dsa_graph_safe=False)
+topk.top_k_page_table_transform(input, src_page_table, lengths, k, row_to_batch=None, deterministic=False, tie_break=0, dsa_graph_safe=False, row_starts=None, page_table_row_starts=None, *, page_size=1, out=None, out_raw_indices=None)
+topk.top_k_ragged_transform(input, offsets, lengths, k, deterministic=False, tie_break=0, dsa_graph_safe=False, row_starts=None)
 utils.get_trtllm_gen_multi_ctas_kv_counter_bytes(batch_size, num_qo_heads, sm_count)
 comm.TRTLLMAllReduceFusionWorkspace(tp_size, tp_rank, max_token_num, hidden_dim, dtype=torch.float16, comm_backend=None, group=None)
 comm.mnnvl.TorchDistBackend(group=None)
 topk.TopKTieBreak {'LARGE': 2, 'NONE': 0, 'SMALL': 1}
 comm.AllReduceFusionPattern {'kARResidualRMSNorm': 1, 'kARResidualRMSNormDynamicFP8Quant': 10, 'kARResidualRMSNormFP4Quant': 3, 'kARResidualRMSNormFP8Quant': 2, 'kARResidualRMSNormMXFP8Quant': 13, 'kARResidualRMSNormOutDynamicFP8Quant': 11, 'kARResidualRMSNormOutFP4Quant': 5, 'kARResidualRMSNormOutFP8Quant': 4, 'kARResidualRMSNormOutMXFP8Quant': 14, 'kARResidualRMSNormOutPerTokenGroupFP8PackedQuant': 9, 'kARResidualRMSNormPerTokenGroupFP8PackedQuant': 8, 'kAllReduce': 0, 'kMoEFinalizeARResidualRMSNorm': 7, 'kMoEFinalizeARResidualRMSNormFP8Quant': 12, 'kMoEReductionARResidualRMSNorm': 6}
 comm.QuantizationSFLayout {'LINEAR': 2, 'SWIZZLED_128x4': 0, 'SWIZZLED_8x4': 1}
-TopKTieBreak chain_speculative_sampling fused_add_rmsnorm fused_add_rmsnorm_quant fused_topk_deepseek fused_topk_raw_logits gemma_fused_add_rmsnorm gemma_rmsnorm min_p_sampling_from_probs rmsnorm rmsnorm_quant sampling_from_logits sampling_from_probs top_k top_k_sampling_from_probs top_k_top_p_sampling_from_logits top_k_top_p_sampling_from_probs top_p_sampling_from_probs
+TopKTieBreak chain_speculative_sampling fused_add_rmsnorm fused_add_rmsnorm_quant fused_topk_deepseek fused_topk_raw_logits gemma_fused_add_rmsnorm gemma_rmsnorm min_p_sampling_from_probs rmsnorm rmsnorm_quant sampling_from_logits sampling_from_probs top_k top_k_page_table_transform top_k_ragged_transform top_k_sampling_from_probs top_k_top_p_sampling_from_logits top_k_top_p_sampling_from_probs top_p_sampling_from_probs
 """,
     )

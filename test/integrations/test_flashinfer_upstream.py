@@ -9,6 +9,7 @@ from cases.case import FP8
 from flashinfer_batch import Batch
 from test_flashinfer_sampling import SAMPLERS, assert_samples, assert_verifies_chains
 from test_flashinfer_signatures import CONSTANTS, ENTRY_POINTS, describe, numbers
+from test_flashinfer_topk import K, make_rows, make_table
 
 from torch_fi_ops import flashinfer as ours
 
@@ -125,6 +126,26 @@ def test_top_k(sorted):
         return values.gather(1, order), ids
 
     torch.testing.assert_close(run(ours), run(theirs), rtol=0, atol=0)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("tie_break", [0, 1, 2])
+@pytest.mark.parametrize("windows", [False, True])
+def test_top_k_transforms(windows, tie_break):
+    x, lengths, starts = make_rows("cuda", windows, ties=tie_break > 0)
+    table, requests = make_table(2, "cuda"), lengths % 2
+    shared = {"tie_break": tie_break, "row_starts": starts}
+    paged = {"page_size": 16, "page_table_row_starts": lengths % 7 if windows else None}
+
+    def run(library):
+        results = [
+            library.top_k_ragged_transform(x, 3 * lengths, lengths, K, **shared),
+            library.top_k_page_table_transform(x, table, lengths, K, requests, **shared),
+            library.top_k_page_table_transform(x, table, lengths, K, requests, **shared, **paged),
+        ]
+        return torch.stack(results).sort().values
+
+    assert torch.equal(run(ours), run(theirs))
 
 
 @pytest.mark.cuda

@@ -23,7 +23,7 @@ from .sampling import (
     top_k_top_p_sampling_from_probs,
     top_p_sampling_from_probs,
 )
-from .topk import TopKTieBreak, top_k
+from .topk import TopKTieBreak, top_k, top_k_page_table_transform, top_k_ragged_transform
 
 __all__ = [
     "TopKTieBreak",
@@ -48,6 +48,8 @@ __all__ = [
     "sampling_from_logits",
     "sampling_from_probs",
     "top_k",
+    "top_k_page_table_transform",
+    "top_k_ragged_transform",
     "top_k_sampling_from_probs",
     "top_k_top_p_sampling_from_logits",
     "top_k_top_p_sampling_from_probs",
