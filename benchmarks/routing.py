@@ -1,4 +1,4 @@
-"""`topk_softmax` and `topk_sigmoid`, beside vLLM's routers."""
+"""The routers, beside vLLM's."""
 
 import math
 from dataclasses import dataclass
@@ -24,19 +24,19 @@ class Inputs:
 
 
 class Routing(Case):
-    """A workload with groups is DeepSeek V3's router: fp32 logits, a sigmoid and a bias."""
+    """A workload with a `scale` has fp32 logits and a bias, and its `score` is by default a sigmoid."""
 
     def __init__(self, spec: Spec, device: torch.device) -> None:
         super().__init__(spec, device)
         self.tokens: int = spec["tokens"]
         self.experts: int = spec["experts"]
         self.k: int = spec["k"]
-        self.grouped = "groups" in spec
-        self.op = "topk_sigmoid" if self.grouped else "topk_softmax"
-        self.dtype = torch.float32 if self.grouped else torch.bfloat16
+        self.biased = "scale" in spec
+        self.op = "topk_" + spec.get("score", "sigmoid" if self.biased else "softmax")
+        self.dtype = torch.float32 if self.biased else torch.bfloat16
         self.options: dict[str, Any] = {}
-        if self.grouped:
-            self.options = {name: spec[name] for name in ("groups", "top_groups", "scale")}
+        if self.biased:
+            self.options = {name: spec.get(name, 1) for name in ("groups", "top_groups", "scale")}
             self.options["bias"] = 0.1 * self.randn(self.experts, dtype=torch.float32)
         self.sets = [self._make_inputs() for _ in range(self.count_sets(self._bytes_moved()))]
 
@@ -71,7 +71,7 @@ class Routing(Case):
         options = {name: x.cpu() if torch.is_tensor(x) else x for name, x in self.options.items()}
         expected = by_logit(*getattr(reference, self.op)(logits, self.k, **options))
         wrong = int((~by_logit(weights, ids).isclose(expected, rtol=TOLERANCE)).any(1).sum())
-        if wrong > self.grouped * NEAR_TIE_SHARE * self.tokens:
+        if wrong > self.biased * NEAR_TIE_SHARE * self.tokens:
             raise AssertionError(f"wrong result in {wrong} of {self.tokens} rows")
 
     def _make_inputs(self) -> Inputs:
