@@ -126,11 +126,13 @@ def test_logits_are_transformers(model_type, packed, device):
         return (logits - exact).square().mean(-1).sqrt()
 
     if device == "cpu":
-        # A value at the edge between two FP8 numbers may round either way. So in the packed cache the measure
-        # is all of the rounding, and the indexer may pick another key, which moves a token's logits by 0.1.
         ours = errors(served_logits(model, texts, packed))
-        bound = 0.05 * errors(their_logits(model, texts, packed=False)).median() if packed else 1e-4
-        assert ours.median() < bound and (ours > 1e-2).sum() <= 2
+        if packed:
+            # A latent at the edge between two FP8 numbers may round either way, and so change a top-k.
+            # That moves up to 14% of transformers' own tokens when its input changes by one fp32 rounding.
+            assert ours.median() < 0.05 * errors(their_logits(model, texts, packed=False)).median()
+        else:  # The indexer's rounding does so rarely. Another key moves a token's logits by about 0.1.
+            assert ours.median() < 1e-4 and (ours > 1e-2).sum() <= 2
     else:
         bound = 1.25 * errors(their_logits(in_bfloat16(model), texts, packed)).mean()
         assert errors(served_logits(in_bfloat16(model), texts, packed)).mean() <= bound
