@@ -126,10 +126,7 @@ void load_keys(const Params& p, const Task& task, const Block& block, const Page
   const Indices pages = table_row(p, task.tile.index);
   const auto locate = [&](int key) {
     if (p.ragged()) return cache.at(0, task.tile.request.k_first + key, task.tile.kv_head);
-    if (p.sparse) {
-      const int slot = block.slots[key - task.first_key];
-      return cache.at(p.page_size.quotient(slot), p.page_size.remainder(slot), 0);
-    }
+    if (p.sparse) return cache.data + latent_offset(p, block.slots[key - task.first_key], 0);
     return cache.at(pages[p.page_size.quotient(key)], p.page_size.remainder(key), task.tile.kv_head);
   };
   for (int key = block.first_key; key < block.first_key + block.keys; ++key, to += stride) {

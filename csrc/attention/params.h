@@ -57,12 +57,13 @@ struct Params {
   int window_left, window_right = kMaxKeys;
   bool causal, batch_invariant;
   bool latent;  // MLA: `v` is `k`, and there is no window, soft cap or `kv_starts`.
-  // Sparse MLA: each token is a request of `max_keys` keys, whose slots are its row of `table`. A slot of -1
-  // is no key. There is no `seq_lens`.
+  // Sparse MLA: each token is a request of `max_keys` keys, with no `seq_lens`. Its slots count as pages of
+  // one token, and an entry of -1 is a hole, with no key.
   bool sparse;
   DType dtype, cache_dtype;                    // A cache of u8 has rows of `PackedRow`.
   bool q_aligned, out_aligned, cache_aligned;  // To 4, 4 and 16 bytes.
   Tactic tactic;
+  Divisor slots_per_page;  // Of a sparse call's cache, and 1 in any other call.
 
   FI_HD bool packed() const { return cu_seqlens_q.data != nullptr; }
   FI_HD bool ragged() const { return cu_seqlens_k.data != nullptr; }
@@ -166,8 +167,11 @@ FI_HD Indices table_row(const Params& p, int request) {
   return {p.table.data + request * p.table_stride, p.table.stride, p.table.wide};
 }
 
-// The slots of a sparse call's cache.
-FI_HD int slot_count(const Params& p) { return p.pages * p.page_size.value; }
+// The offset in bytes of a token of an MLA cache, whose `page` is one that exists.
+FI_HD int64_t latent_offset(const Params& p, int page, uint32_t token) {
+  return uint32_t(p.slots_per_page.quotient(page)) * p.k.page_stride +
+         (token + p.slots_per_page.remainder(page)) * p.k.token_stride;
+}
 
 // The data has been checked: no request has a fault, and every visible page exists.
 void attend_cpu(const Params& p);

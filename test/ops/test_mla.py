@@ -1,7 +1,7 @@
 """MLA decode on each of the GPU's kernels, and as part of a DeepSeek-V3 layer.
 
-mla_mma takes up to 32 query rows a request, and whatever TMA cannot load: FP8, pages that are no
-multiple of 8, odd alignment and unusual sizes. mla_wgmma takes more rows. The CPU runs the same cases.
+mla_mma takes up to 32 query rows a request, FP8, odd alignment and unusual sizes. mla_wgmma takes more
+rows, by TMA or, from pages that are no multiple of 8, row by row. The CPU runs the same cases.
 """
 
 import math
@@ -45,6 +45,8 @@ BATCHES = {
             (4, 8),
             (4, 32),
             (4, 96),
+            (5, 64),
+            (7, 60),
         ]
     },
     **{f"ragged, {n} heads": {"heads": n, **RAGGED} for n in (1, 8, 20, 128)},
@@ -52,6 +54,9 @@ BATCHES = {
     **{f"pages of {size}, 16 heads": {"page_size": size} for size in (1, 3, 16, 256)},
     **{f"pages of {size}, 64 heads": {"page_size": size, "heads": 64} for size in (1, 8, 12, 16, 24, 256)},
     **{f"320 columns, {n} heads": {"heads": n, **SMALL} for n in (8, 32, 40, 128)},
+    "ragged on pages of 1": {"heads": 40, "page_size": 1, **RAGGED},
+    "300 short on pages of 3": {"heads": 40, "lens": random_lens(300, 150), "page_size": 3, **BF16},
+    "320 columns on pages of 1": {"heads": 64, "page_size": 1, **SMALL},
     "320 columns in bf16": {"heads": 64, "page_size": 16, **SMALL, **BF16},
     **{
         f"{dim} and {value_dim} columns, {n} heads": {"heads": n, "dim": dim, "value_dim": value_dim}
@@ -190,8 +195,9 @@ BAD_DATA = {
 @pytest.mark.sanitize
 @both_kernels
 @pytest.mark.parametrize("fault", BAD_DATA.values(), ids=BAD_DATA)
-def test_bad_page_or_length(heads, fault, device):
-    wide = {"table_dtype": torch.int64, "lens_dtype": torch.int64}
+@pytest.mark.parametrize("page_size", [64, 44])
+def test_bad_page_or_length(heads, fault, page_size, device):
+    wide = {"table_dtype": torch.int64, "lens_dtype": torch.int64, "page_size": page_size}
     call = mla_call(device, {"heads": heads, "lens": [40, 700, 130], **wide})
     spoil(call, *fault)
     check_bad_data(call, fault[0], nan=slice(1, 2))

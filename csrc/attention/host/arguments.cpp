@@ -181,6 +181,8 @@ void Arguments::sparse_requests(const Tensor& slots) {
   p_.table_stride = table.stride(0);
   p_.max_keys = table.size(1);
   p_.sparse = true;
+  p_.pages *= p_.page_size.value;
+  std::swap(p_.slots_per_page, p_.page_size);
 }
 
 void Arguments::packing(const Tensor& cu_seqlens_q, int64_t max_q_len, bool causal, int64_t window_right) {

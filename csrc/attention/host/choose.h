@@ -24,6 +24,11 @@ struct Launch {
     int requests, keys;
     Divisor runs, heads;
   } prefetch;
+  // `prefetch_slots` takes the first `keys` keys of each range. The space has `positions`, `span` to a token.
+  struct {
+    int keys, positions;
+    Divisor ranges, span;
+  } slot_prefetch;
 
   // The TMA kernels: keys per copy, as many as always lie in one page. 0 if warps must copy row by row.
   int box_keys;

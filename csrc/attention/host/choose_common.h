@@ -37,6 +37,21 @@ inline void choose_teams(const Params& p, int64_t units, int max_teams, int64_t 
   l.tiling.short_ranges = p.tactic.blocks(few, max_teams);
 }
 
+// The size that keeps the most SMs busy with a usual request's tiles. Beyond four, a larger team saves no
+// more time in memory, and a lone CTA for one of several tiles is bound by it.
+inline int choose_team_size(const Params& p, int tile_rows, int blocks) {
+  const int tokens =
+      p.packed() ? clamp(p.q_tokens / greater(p.batch, 1), 1, greater(p.max_q_len, 1)) : p.max_q_len;
+  const int tiles = greater(ceil_div(tokens * p.group.value, tile_rows), 1);
+  int best = 1;
+  double best_share = 0;
+  for (int size = lesser(tiles, 2); size <= lesser(tiles, 16); ++size) {
+    const double share = double(tiles) / ceil_div(tiles, size) * (blocks / size) / blocks;
+    if (share + 0.02 * lesser(size, 4) > best_share) best = size, best_share = share + 0.02 * lesser(size, 4);
+  }
+  return best;
+}
+
 struct PipelineWishes {
   bool exclusive;     // Whether a CTA keeps every other off its SM.
   int producer_keys;  // One producer warp's share of a step.

@@ -4,21 +4,6 @@
 namespace fi::attention {
 namespace {
 
-// The size that keeps the most SMs busy with a usual request's tiles. Beyond four, a larger team saves no
-// more time in memory, and a lone CTA for one of several tiles is bound by it.
-int choose_team_size(const Params& p, int tile_rows, int blocks) {
-  const int tokens =
-      p.packed() ? clamp(p.q_tokens / greater(p.batch, 1), 1, greater(p.max_q_len, 1)) : p.max_q_len;
-  const int tiles = greater(ceil_div(tokens * p.group.value, tile_rows), 1);
-  int best = 1;
-  double best_share = 0;
-  for (int size = lesser(tiles, 2); size <= lesser(tiles, 16); ++size) {
-    const double share = double(tiles) / ceil_div(tiles, size) * (blocks / size) / blocks;
-    if (share + 0.02 * lesser(size, 4) > best_share) best = size, best_share = share + 0.02 * lesser(size, 4);
-  }
-  return best;
-}
-
 Launch choose_mla_mma(const Params& p, const DeviceCaps& caps) {
   using namespace mla;
   const int rows = query_rows(p), dim = padded_value_dim(p);
@@ -33,12 +18,12 @@ Launch choose_mla_mma(const Params& p, const DeviceCaps& caps) {
             items = lesser(rows, tile_rows) * dim / 8;
   const int64_t units = int64_t{greater(p.batch, 1)} * ceil_div(tiles, team_size);
   const bool pairs_up =
-      has_room && p.cache_dtype == DType::e4m3 && rows <= kMmaRows && 4 * units >= max_blocks(caps);
+      has_room && size_of(p.cache_dtype) == 1 && rows <= kMmaRows && 4 * units >= max_blocks(caps);
   const int overhead_steps = p.batch <= 8 ? 1 : p.batch_invariant ? 4 : 2;
   Launch l{Kernel::mla_mma,
            {ceil_log2(tile_rows), 0, ceil_log2(kMmaKeys), overhead_steps},
            {nullptr, items * (p.batch_invariant ? kItemsPerBinnedSum : 1)}};
-  l.tiling.team_size = Divisor(team_size), l.policy = cache_policy(tiles == 1);
+  l.tiling.team_size = Divisor(team_size), l.policy = cache_policy(tiles == 1 && !p.sparse);
   // Teams are bound by their math, and keep as many CTAs busy with half the fixed splits.
   if ((p.packed() ? p.group.value : rows) > kMmaRows) ++l.tiling.fixed_split_log2;
   const int max_teams = lesser((pairs_up ? 2 : 1) * max_blocks(caps), kMaxBlocks) / team_size;
@@ -46,18 +31,21 @@ Launch choose_mla_mma(const Params& p, const DeviceCaps& caps) {
   // More in flight than saturates the memory only shares it out less evenly. Many rows hold a stage for
   // longer (62.0 with 112 KB against 67.3 with 80).
   const int kb_in_flight = pairs_up ? 40 : (rows > kMmaRows) != p.tactic.flips_memory ? 112 : 80;
-  choose_pipeline(p, caps,
-                  {!pairs_up, kMmaKeys / producer_warps(p.cache_dtype),
-                   kMmaKeys * (dim + kRopeDim) * size_of(p.cache_dtype), kb_in_flight << 10,
-                   items * int(sizeof(BinnedSum<8>))},
-                  l);
+  choose_pipeline(
+      p, caps,
+      {!pairs_up, kMmaKeys / producer_warps(p.cache_dtype), kMmaKeys * row_bytes(p.cache_dtype, dim),
+       kb_in_flight << 10, items * int(sizeof(BinnedSum<8>))},
+      l);
   return l;
 }
 
 bool suits_mla_wgmma(const Params& p) {
   const bool exact = p.value_dim == mla::padded_value_dim(p) && p.head_dim == p.value_dim + mla::kRopeDim;
-  const bool copyable =
-      p.cache_aligned && p.cache_dtype == p.dtype && p.page_size.value % 8 == 0 && p.pages > 0;
+  const bool multiplies = p.cache_dtype == p.dtype || (p.cache_dtype == DType::u8 && p.dtype == DType::bf16);
+  // A gathered row's offset is 32 bits, in chunks of 16 bytes.
+  const bool copyable = p.cache_aligned && multiplies && p.pages > 0 &&
+                        (p.page_size.value % 8 == 0 ||
+                         latent_offset(p, p.pages - 1, p.page_size.value - 1) / 16 < UINT32_MAX - 1);
   // A batch that cannot be long is better off with smaller tiles, whose partial results are smaller too.
   const bool pays = query_rows(p) > 32 && double(query_rows(p)) * p.batch * p.max_keys > 1 << 21;
   return !p.batch_invariant && p.tactic.wants_wgmma(pays) && exact && copyable && p.q_aligned &&
@@ -72,17 +60,30 @@ Launch choose_mla_wgmma(const Params& p, const DeviceCaps& caps) {
   Launch l{Kernel::mla_wgmma,
            {ceil_log2(kWgmmaRows), 0, ceil_log2(kWgmmaKeys), 5},
            {nullptr, lesser(rows, kWgmmaRows) * p.value_dim / 8}};
-  l.tiling.team_size = Divisor(team_size), l.policy = cache_policy(tiles == 1);
-  l.box_keys = keys_within_a_page(p, kWgmmaKeys);
+  l.tiling.team_size = Divisor(team_size), l.policy = cache_policy(tiles == 1 && !p.sparse);
+  l.box_keys = p.page_size.value % 8 == 0 ? keys_within_a_page(p, kWgmmaKeys) : 0;
   l.tiling.long_range = 8;
   choose_teams(p, units, max_blocks(caps) / team_size, 32 * units, l);
   return l;
 }
 
+void choose_slot_prefetch(const Params& p, Launch& l) {
+  const Request token{0, 1, 0, p.max_keys};
+  const int64_t positions = p.batch * l.tiling.cost(p, token);
+  if (l.tiling.units(p, token) > 1 || positions * l.teams.value > INT32_MAX) return;
+  const int ranges = CtaRange<false>::of(l.tiling, positions, l.teams, 0).space.ranges;
+  // About what the memory delivers during the prologue.
+  const int keys = 12'000'000 / ranges / mla::row_bytes(p.cache_dtype, mla::padded_value_dim(p));
+  const int own_keys = lesser<int64_t>(ceil_div<int64_t>(positions, ranges), 128) << l.tiling.keys_log2;
+  l.slot_prefetch = {lesser(keys, own_keys), int(positions), Divisor(ranges), Divisor(l.tiling.span(token))};
+}
+
 }  // namespace
 
 Launch choose_mla(const Params& p, const DeviceCaps& caps) {
-  return (caps.wgmma && suits_mla_wgmma(p) ? choose_mla_wgmma : choose_mla_mma)(p, caps);
+  Launch l = (caps.wgmma && suits_mla_wgmma(p) ? choose_mla_wgmma : choose_mla_mma)(p, caps);
+  if (p.sparse) choose_slot_prefetch(p, l);
+  return l;
 }
 
 }  // namespace fi::attention

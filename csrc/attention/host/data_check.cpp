@@ -23,9 +23,9 @@ void check_data(const Call& call, const Params& p) {
     if (p.ragged() || r.q_len == 0 || r.first_key == r.length) continue;
     const Indices pages = table_row(p, i);
     for (int j = 0; p.sparse && j < r.length; ++j) {
-      if (pages[j] < -1 || pages[j] >= slot_count(p)) {
-        call.fail("slots[", i, ", ", j, "] is ", pages[j], ", but must be -1 or one of the cache's ",
-                  slot_count(p), " slots");
+      if (pages[j] < -1 || pages[j] >= p.pages) {
+        call.fail("slots[", i, ", ", j, "] is ", pages[j], ", but must be -1 or one of the cache's ", p.pages,
+                  " slots");
       }
     }
     if (p.sparse) continue;

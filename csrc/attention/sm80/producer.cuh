@@ -22,17 +22,19 @@ static __device__ const PoisonRow kPoison;
 // `kRows` rows of a cache in shared memory, each `kRowBytes` long, in chunks of 16 bytes.
 template <int kRows, int kRowBytes>
 struct SmemRows {
-  static constexpr int kKeys = kRows, kBytes = kRows * kRowBytes, kLine = kRowBytes % 128 == 0 ? 128 : 64;
+  static constexpr int kKeys = kRows, kBytes = kRows * kRowBytes, kLine = kRowBytes % 128 == 64 ? 64 : 128;
+  static constexpr bool kSwizzled = kRowBytes % kLine == 0;
 
   // The swizzle: chunks are permuted within a line, so that one chunk of eight consecutive rows covers all
-  // banks.
+  // banks. Rows of an odd number of chunks do that as they are.
   static __device__ int offset(unsigned row, unsigned chunk) {
-    return row * kRowBytes + 16 * (chunk ^ (kLine == 128 ? row % 8 : row / 2 % 4));
+    return row * kRowBytes + 16 * (chunk ^ (!kSwizzled ? 0 : kLine == 128 ? row % 8 : row / 2 % 4));
   }
 
-  // These two are for a warp whose lane i has the address of row `i % kRows`. Rows from `count` on, and
-  // bytes from `bytes` on, become zeros: a mask alone would let V's NaN through.
-  static __device__ __forceinline__ void copy(uint32_t to, const char* row_address, int count, int bytes,
+  // These two are for a warp whose lane i has the address of row `i % kRows`. Rows that are not `wanted`,
+  // and bytes from `bytes` on, become zeros: a mask alone would let V's NaN through.
+  template <class Wanted>
+  static __device__ __forceinline__ void copy(uint32_t to, const char* row_address, Wanted wanted, int bytes,
                                               cuda::CachePolicy policy) {
     constexpr int kLanes = kLine / 16;
     const unsigned chunk = threadIdx.x % kLanes, own = threadIdx.x % 32 / kLanes;
@@ -42,19 +44,23 @@ struct SmemRows {
       const auto* from = reinterpret_cast<const char*>(
           __shfl_sync(cuda::kAllLanes, reinterpret_cast<uintptr_t>(row_address), row));
       const uint32_t place = to + offset(first % 8 + own, chunk) + first / 8 * 8 * kRowBytes;
-      const int left = row < count ? bytes - 16 * int(chunk) : 0;
+      const int left = wanted(row) ? bytes - 16 * int(chunk) : 0;
 #pragma unroll
-      for (int at = 0; at < kRowBytes; at += kLine)
-        cuda::cp_async(place + at, from + 16 * chunk + at, at >= left, policy);
+      for (int at = 0; at < kRowBytes; at += kLine) {
+        if (at + 16 * chunk < kRowBytes)
+          cuda::cp_async(place + at, from + 16 * chunk + at, at >= left, policy);
+      }
     }
   }
 
   // A byte at a time, for rows that are not made of aligned chunks.
-  static __device__ __forceinline__ void copy_unaligned(uint8_t* to, const char* from, int count, int bytes) {
+  template <class Wanted>
+  static __device__ __forceinline__ void copy_unaligned(uint8_t* to, const char* from, Wanted wanted,
+                                                        int bytes) {
     const int row = threadIdx.x % kRows;
 #pragma unroll 1
     for (int at = threadIdx.x % 32 / kRows; at < kRowBytes; at += 32 / kRows) {
-      to[offset(row, at / 16) + at % 16] = row < count && at < bytes ? from[at] : 0;
+      to[offset(row, at / 16) + at % 16] = wanted(row) && at < bytes ? from[at] : 0;
     }
   }
 };
@@ -62,6 +68,8 @@ struct SmemRows {
 using KvPipeline = cuda::Pipeline<kMaxStages>;
 
 // `C::Share` is one producer warp's rows of a stage. With `C::kHasV`, as many rows of V follow those of K.
+// Without it the call is MLA, whose keys may have holes, so a stage also has a bit for each key that it
+// holds.
 template <class C>
 class CpAsyncCta : public StreamKCta<C::kThreads, C::kConsumerWarps, typename C::Items, C::kInvariant> {
   using Base = StreamKCta<C::kThreads, C::kConsumerWarps, typename C::Items, C::kInvariant>;
@@ -77,9 +85,9 @@ class CpAsyncCta : public StreamKCta<C::kThreads, C::kConsumerWarps, typename C:
   cuda::PipelineState state;
 
   // A producer warp's work: its share of each step of tile `in_unit`, from key `key_offset` of the step on.
-  // Its rows of stage i go to `stages + i * stage_stride`.
+  // Its rows of stage i go to `stages + i * stage_stride`, and in MLA their bits to `present[i]`.
   __device__ __forceinline__ bool produce(const Segment& s, KvPipeline& pipeline, int in_unit, int key_offset,
-                                          uint8_t* stages, int stage_stride) {
+                                          uint8_t* stages, int stage_stride, uint32_t* present = nullptr) {
     const Tile tile = Tile::of(p, t, s, in_unit);
     const Indices table = table_row(p, s.index);
     const int entries = tile.exists ? pages_in_use(p, s.request) : 0, step_keys = 1 << t.keys_log2;
@@ -93,7 +101,10 @@ class CpAsyncCta : public StreamKCta<C::kThreads, C::kConsumerWarps, typename C:
     // The consumers are still a few stages short of this segment.
     if (!speculating)
       QueryRow::of(p, s, tile, lane & ((1 << t.rows_log2) - 1))
-          .prefetch(p, s, lane >> t.rows_log2, 32 >> t.rows_log2);
+          .prefetch(p, s, lane >> t.rows_log2, greater(32 >> t.rows_log2, 1));
+    // Slots are read a step at a time, which would otherwise be a trip to memory each.
+    if (!C::kHasV && p.sparse && key + lane * step_keys < lesser(end, length))
+      cuda::prefetch_l2(table.data + (key + lane * step_keys) * table.stride);
     PageWindow pages;
     if (!this->template confirm<false>([&] { pages = PageWindow::load(p, table, entries, key); }))
       return false;
@@ -106,22 +117,36 @@ class CpAsyncCta : public StreamKCta<C::kThreads, C::kConsumerWarps, typename C:
       for (; key < lookup_end; key += step_keys) {
         const KvSlot slot = pages.find(p, s.request.k_first, key + lane % Share::kKeys);
         const auto row = [&](const PagedView& cache, const char* head) {
-          const char* found = head + slot.page * cache.page_stride + slot.token * cache.token_stride;
+          const char* found =
+              head + (C::kHasV ? slot.page * cache.page_stride + slot.token * cache.token_stride
+                               : latent_offset(p, slot.page, slot.token));
           return slot.exists(p) ? found : reinterpret_cast<const char*>(kPoison.bytes);
         };
         const char *const k_row = row(p.k, k), *const v_row = row(p.v, v);
-        const int k_bytes = p.head_dim * size_of(C::kCache), v_bytes = p.value_dim * size_of(C::kCache);
+        const int k_bytes = C::kCache == DType::u8 ? PackedRow::kBytes : p.head_dim * size_of(C::kCache);
+        const int v_bytes = p.value_dim * size_of(C::kCache);
+        // A sparse call's window starts at `key`.
+        const unsigned keys =
+            C::kHasV ? 0
+                     : __ballot_sync(cuda::kAllLanes,
+                                     lane < length - key && !(p.sparse && pages.id.saturated(table) == -1));
+        const auto wanted = [&](int i) { return C::kHasV ? i < length - key : keys >> i & 1; };
         uint8_t* const stage = stages + state.stage * stage_stride;
         pipeline.producer_acquire(state);
         if (p.cache_aligned) {
-          Share::copy(cuda::smem_address(stage), k_row, length - key, k_bytes, l.policy);
+          Share::copy(cuda::smem_address(stage), k_row, wanted, k_bytes, l.policy);
           if (C::kHasV)
-            Share::copy(cuda::smem_address(stage) + Share::kBytes, v_row, length - key, v_bytes, l.policy);
+            Share::copy(cuda::smem_address(stage) + Share::kBytes, v_row, wanted, v_bytes, l.policy);
           pipeline.full[state.stage].cp_async_arrive();
         } else {
-          Share::copy_unaligned(stage, k_row, length - key, k_bytes);
-          if (C::kHasV) Share::copy_unaligned(stage + Share::kBytes, v_row, length - key, v_bytes);
+          Share::copy_unaligned(stage, k_row, wanted, k_bytes);
+          if (C::kHasV) Share::copy_unaligned(stage + Share::kBytes, v_row, wanted, v_bytes);
           pipeline.full[state.stage].arrive();
+        }
+        if constexpr (!C::kHasV) {
+          using Bits = std::conditional_t<Share::kKeys == 8, uint8_t, uint16_t>;
+          if (lane == 0) reinterpret_cast<Bits*>(present + state.stage)[key_offset / Share::kKeys] = keys;
+          pipeline.producer_commit(state);
         }
         state.advance(l.stages);
         if (key >= release_key) cuda::pdl_launch_dependents();

@@ -10,12 +10,13 @@
 //   The last 4 (2 with FP8)   producer   Each looks up and copies its share of every stage's rows.
 //
 //   Barrier                  Signals
-//   pipeline.full            Every producer's copies into the stage have landed.
-//   pipeline.empty           Every consumer has read the stage.
-//   kFirstMTileBarrier + m   M tile m's warps have written, or read, their `Exchange`.
+//   pipeline.full            Every producer's copies into the stage have landed, and its `present` bits are
+//   set. pipeline.empty           Every consumer has read the stage. kFirstMTileBarrier + m   M tile m's
+//   warps have written, or read, their `Exchange`.
 //
 // Shared memory: two or three stages, 12 KB of `Exchange` per M tile and 6 to 10 KB of the plan's requests. A
 // batch-invariant call adds up to 80 KB of running sums.
+#include "attention/common/prefetch_slots.cuh"
 #include "attention/sm80/mla_mma/mainloop.cuh"
 
 namespace fi::attention::mla {
@@ -30,20 +31,24 @@ class Cta : CpAsyncCta<C> {
  public:
   struct Shared : Base::Shared {
     KvPipeline pipeline;
-    Exchange exchanges[C::kMTiles];
+    uint32_t present[kMaxStages];  // The stage's keys that are neither holes nor past the request's end.
+    Exchange<C::kPacked> exchanges[C::kMTiles];
   };
 
   __device__ Cta(const Params& p, const Launch& l, Shared& shared, uint8_t* stages)
       : Base(p, l, shared), shared(shared), stages(stages) {}
 
   __device__ __forceinline__ void operator()() {
-    if (threadIdx.x == 64) shared.pipeline.init(0, 32 * C::kProducerWarps, kConsumerWarps, l.stages);
+    if (threadIdx.x == 64)
+      shared.pipeline.init(C::kProducerWarps, 32 * C::kProducerWarps, kConsumerWarps, l.stages);
+    if (threadIdx.x >= C::kThreads - 128) prefetch_slots(p, l, C::kThreads - 1 - threadIdx.x);
     const int key_offset = (warp - kConsumerWarps) * C::Share::kKeys;
     const Segment last = this->run(kConsumerWarps, [&](Segment& s) {
-      const bool holds = warp < kConsumerWarps
-                             ? consume(s)
-                             : this->produce(s, shared.pipeline, this->team_rank(blockIdx.x), key_offset,
-                                             stages + key_offset * C::kRowBytes, C::Stage::kBytes);
+      const bool holds =
+          warp < kConsumerWarps
+              ? consume(s)
+              : this->produce(s, shared.pipeline, this->team_rank(blockIdx.x), key_offset,
+                              stages + key_offset * C::kRowBytes, C::Stage::kBytes, shared.present);
       return holds ? Base::Next::kSegment : Base::Next::kPlanAgain;
     });
     this->finish(last, warp < kConsumerWarps, 32 * kConsumerWarps);
@@ -55,7 +60,7 @@ class Cta : CpAsyncCta<C> {
 
   __device__ __forceinline__ bool consume(Segment& s) {
     const int m_tile = C::kMTiles == 1 ? 0 : warp >> 2, in_m_tile = warp & 3;
-    Exchange& exchange = shared.exchanges[m_tile];
+    auto& exchange = shared.exchanges[m_tile];
     const Tile tile = Tile::of(p, t, s, this->team_rank(blockIdx.x));
     Mainloop<C> mainloop(p, exchange, m_tile, in_m_tile, s, tile);
     const Split split = split_of(t, s);
@@ -73,7 +78,8 @@ class Cta : CpAsyncCta<C> {
 #pragma unroll 1
       for (const int stop = lesser(step + steps, end_step); step < stop; ++step) {
         shared.pipeline.consumer_wait(state);
-        mainloop.step(cuda::smem_address(stages + state.stage * C::Stage::kBytes), step * kMmaKeys);
+        if (const uint32_t present = cuda::uniform(shared.present[state.stage]))
+          mainloop.step(stages + state.stage * C::Stage::kBytes, step * kMmaKeys, present);
         shared.pipeline.consumer_release(state);
         state.advance(l.stages);
       }
@@ -110,15 +116,20 @@ void launch(const Params& p, const Launch& l, Gpu gpu) {
   cuda::launch<mla_mma_kernel<C>>({l.blocks(), C::kThreads, l.shared_bytes}, gpu, p, l);
 }
 
+template <DType kCache, int kDim>
+void launch_tiles(const Params& p, const Launch& l, Gpu gpu) {
+  if (p.batch_invariant) return launch<Config<kCache, kDim, 16, true>>(p, l, gpu);
+  if (l.tiling.rows_log2 == 4) return launch<Config<kCache, kDim, 16, false>>(p, l, gpu);
+  launch<Config<kCache, kDim, 32, false>>(p, l, gpu);
+}
+
 }  // namespace
 }  // namespace fi::attention::mla
 
 void fi::attention::launch_mla_mma(const Params& p, const Launch& l, Gpu gpu) {
+  if (p.cache_dtype == DType::u8) return mla::launch_tiles<DType::u8, PackedRow::kValues>(p, l, gpu);
   static_switch<DType::f16, DType::bf16, DType::e4m3>(p.cache_dtype, [&]<DType kCache> {
-    static_switch<256, 512>(mla::padded_value_dim(p), [&]<int kDim> {
-      if (p.batch_invariant) return mla::launch<mla::Config<kCache, kDim, 16, true>>(p, l, gpu);
-      if (l.tiling.rows_log2 == 4) return mla::launch<mla::Config<kCache, kDim, 16, false>>(p, l, gpu);
-      mla::launch<mla::Config<kCache, kDim, 32, false>>(p, l, gpu);
-    });
+    static_switch<256, 512>(mla::padded_value_dim(p),
+                            [&]<int kDim> { mla::launch_tiles<kCache, kDim>(p, l, gpu); });
   });
 }

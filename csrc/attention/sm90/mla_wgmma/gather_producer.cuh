@@ -1,0 +1,168 @@
+// mla_wgmma's producer for keys that lie anywhere. A warp that issues cp.async waits for room in the memory
+// system, so this is a warpgroup of its own. Its registers cost the softmax warps three of q's panels, which
+// cost the third stage. Each warp looks up 16 rows of every step, two steps at a time, and copies them with
+// their RoPE columns. `kGatherBarrier` signals that the last warp has found the next segment.
+//
+// A packed row's e4m3 values land in every other chunk of the space that they take as bf16. The same warp
+// then widens and scales them in place.
+#pragma once
+
+#include <variant>
+
+#include "attention/sm90/mla_wgmma/producer.cuh"
+
+namespace fi::attention::mla {
+
+template <int kDim, bool kPacked>
+class GatherProducer : public ProducerBase<kDim, 4, 2, 4, std::monostate> {
+  using Base = ProducerBase<kDim, 4, 2, 4, std::monostate>;
+  static constexpr int kWarps = 4, kOwnRows = kKeys / kWarps,
+                       kRopeAt = kPacked ? PackedRow::kRopeAt : 2 * kDim;
+  static constexpr int kWindowSteps = 32 / kOwnRows;
+  // A row is known by its offset in the cache, in chunks of 16 bytes. These two are copied as zeros.
+  static constexpr uint32_t kBadRow = ~1u, kNoRow = ~0u;
+  static constexpr int kScalesChunk = 1;  // Of a packed row in its first atom, until it is widened.
+
+ public:
+  static constexpr bool kGathers = true;
+
+  struct Maps {
+    static Maps of(const Params&, const Launch&, Gpu) { return {}; }
+  };
+
+  __device__ GatherProducer(const Params& p, const Launch& l, const Maps&, typename Base::Shared& shared)
+      : Base(p, l, shared) {}
+
+ protected:
+  using Base::kLookupWarp, Base::kStages;
+  using Base::l, Base::lane, Base::p, Base::segment, Base::shared, Base::t, Base::warp;
+
+  __device__ void init_barriers() const { shared.kv.init(kWarps, kPacked ? 0 : 32 * kWarps, 8); }
+
+  // Brings the table's entries for four steps into L2.
+  __device__ __forceinline__ void look_ahead(const Segment& s, int first_step) const {
+    const Indices table = table_row(p, s.index);
+    if (const int key = first_step * kKeys + 8 * lane; warp == kLookupWarp && key < s.request.length)
+      cuda::prefetch_l2(table.data + p.page_size.quotient(key) * table.stride);
+  }
+
+  __device__ __forceinline__ void produce() const {
+    int number = 0, step = segment(0).first_step;
+    uint32_t window = look_up(segment(0), step);  // Lane 16i + r has row r of the window's i-th step.
+#pragma unroll 1
+    for (unsigned n = 0, in_window = 0; voted(!segment(number).empty()); ++n) {
+      const unsigned stage = n % kStages;
+      uint8_t* const groups = shared.stages[stage] + first_group() * Base::kGroupBytes;
+      const uint32_t row = __shfl_sync(cuda::kAllLanes, window, in_window * kOwnRows + lane % kOwnRows);
+      shared.kv.producer_acquire(n);
+      // Lanes 0 and 1 write the warp's bits of `present` and `poisoned`.
+      const unsigned bits = __ballot_sync(cuda::kAllLanes, lane < kOwnRows ? row < kBadRow : row == kBadRow);
+      const bool widens = kPacked && uint16_t(bits);
+      widens ? copy_packed_rows(cuda::smem_address(groups), row) : copy_rows<kDim / 64>(groups, row, 0);
+      copy_rows<1>(shared.rope[stage] + first_group() * kAtomBytes, row, kRopeAt);
+      if (lane < 2)
+        reinterpret_cast<uint16_t*>(&shared.steps[n % 4])[kWarps * lane + warp % kWarps] =
+            bits >> kOwnRows * lane;
+      const bool ends = voted(++step == segment(number).end_step);
+      if (ends) {
+        if (warp == kLookupWarp) this->find_next_segment(number);
+        cuda::named_barrier_sync<32 * kWarps>(kGatherBarrier);
+        step = segment(++number).first_step;
+      }
+      if (!kPacked) shared.kv.full[stage].cp_async_arrive(), shared.kv.producer_commit(n);
+      if (ends || ++in_window == kWindowSteps) window = look_up(segment(number), step), in_window = 0;
+      if constexpr (kPacked) {
+        cuda::cp_async_wait_all();
+        __syncwarp();
+#pragma unroll 1
+        for (int i = 0; widens && i < kOwnRows / 8; ++i) widen(groups + i * Base::kGroupBytes);
+        cuda::fence_proxy_async();
+        shared.kv.producer_commit(n);
+      }
+    }
+  }
+
+ private:
+  __device__ int first_group() const { return warp % kWarps * (kOwnRows / 8); }
+  __device__ const char* address(uint32_t offset, int byte) const {
+    const char* at = p.k.data + byte + 16ull * offset;
+    asm("" : "+l"(at));  // Or the compiler keeps a sum of its own for each copy.
+    return at;
+  }
+
+  __device__ __forceinline__ uint32_t look_up(const Segment& s, int first_step) const {
+    const int step = first_step + lane / kOwnRows, key = step * kKeys + 8 * first_group() + lane % kOwnRows;
+    // With one KV head, a tile's number is its place among the request's rows.
+    const int first_row = (s.unit * t.team_size.value + this->team_rank(blockIdx.x)) * kRows;
+    const bool in_use =
+        step < s.end_step && first_row < s.request.q_len * p.group.value && key < s.request.length;
+    const PageId id = PageId::of_entry(p, table_row(p, s.index), p.page_size.quotient(key), in_use);
+    look_ahead(s, first_step + kWindowSteps);
+    const KvSlot slot = KvSlot::of(p, 0, key, id.page());
+    const bool wanted = in_use && !(p.sparse && id.saturated(p.table) == -1);
+    if (!wanted || !slot.exists(p)) return wanted || s.request.fault != Fault::none ? kBadRow : kNoRow;
+
+    // Two stages alone would not hide the way from memory.
+    const uint32_t row = latent_offset(p, slot.page, slot.token) >> 4;
+    const char* const start = address(row, 0);
+#pragma unroll
+    for (int at = 0; at < kRopeAt + 128; at += 128) cuda::prefetch_l2(start + at);
+    return row;
+  }
+
+  // Eight lanes to a row, four rows at a time, into groups of `kAtoms` atoms.
+  template <int kAtoms>
+  __device__ __forceinline__ void copy_rows(const uint8_t* to, uint32_t row, int first_byte) const {
+#pragma unroll
+    for (int first = 0; first < kOwnRows; first += 4) {
+      const uint32_t offset = __shfl_sync(cuda::kAllLanes, row, first + lane / 8);
+      const uint32_t place = cuda::smem_address(to) + cuda::swizzled(first + lane / 8, lane % 8);
+      const char* const from = address(offset, first_byte + lane % 8 * 16);
+#pragma unroll
+      for (int atom = 0; atom < kAtoms; ++atom)
+        cuda::cp_async(place + (first / 8 * kAtoms + atom) * kAtomBytes, from + 128 * atom, offset >= kBadRow,
+                       l.policy);
+    }
+  }
+
+  // A row at a time. Even atoms use their even chunks and odd atoms their odd ones, against bank conflicts.
+  __device__ __forceinline__ void copy_packed_rows(uint32_t to, uint32_t row) const {
+    const uint32_t place = to + lane / 4 * kAtomBytes + cuda::swizzled(0, lane % 4 * 2 + lane / 4 % 2);
+#pragma unroll
+    for (int i = 0; i < kOwnRows; ++i) {
+      const uint32_t offset = __shfl_sync(cuda::kAllLanes, row, i);
+      cuda::cp_async((place ^ i % 8 * 16) + i % 8 * 128 + i / 8 * Base::kGroupBytes,
+                     address(offset, 16 * lane), offset >= kBadRow, l.policy);
+    }
+    if (lane < kOwnRows) {
+      cuda::cp_async(to + lane / 8 * Base::kGroupBytes + cuda::swizzled(lane, kScalesChunk),
+                     address(row, PackedRow::kScalesAt), row >= kBadRow);
+    }
+  }
+
+  // Lane 8j + r takes the j-th 16 values of row r in each of the group's atoms.
+  __device__ __forceinline__ void widen(uint8_t* group) const {
+    constexpr int kAtoms = kDim / 64, kAhead = 2;
+    const auto chunk = [&](int atom, int odd) {
+      return reinterpret_cast<uint4*>(group + atom * kAtomBytes + cuda::swizzled(lane, lane / 8 * 2 + odd));
+    };
+    const auto scales = std::bit_cast<std::array<float, 4>>(
+        *reinterpret_cast<const float4*>(group + cuda::swizzled(lane, kScalesChunk)));
+    uint4 codes[kAtoms];
+    __syncwarp();
+#pragma unroll
+    for (int atom = -kAhead; atom < kAtoms; ++atom) {
+      if (atom + kAhead < kAtoms) codes[atom + kAhead] = *chunk(atom + kAhead, (atom + kAhead) % 2);
+      if (atom < 0) continue;
+      const auto pair = [&](uint32_t word) {
+        const float2 x = cuda::unpack(DType::f16, cuda::widen_e4m3(word));
+        return cuda::pack(DType::bf16, x.x * scales[atom / 2], x.y * scales[atom / 2]);
+      };
+      const uint4 x = codes[atom];
+      *chunk(atom, 0) = {pair(x.x), pair(x.x >> 16), pair(x.y), pair(x.y >> 16)};
+      *chunk(atom, 1) = {pair(x.z), pair(x.z >> 16), pair(x.w), pair(x.w >> 16)};
+    }
+  }
+};
+
+}  // namespace fi::attention::mla
