@@ -35,8 +35,8 @@ def autotune(
     call, so the result there is 0.
 
     Args:
-        op: `paged_decode`, `paged_prefill`, `ragged_prefill` or `mla_decode`, from this package or from
-            `torch.ops.fi`.
+        op: `paged_decode`, `paged_prefill`, `ragged_prefill`, `mla_decode` or `sparse_mla`, from this
+            package or from `torch.ops.fi`.
         *args: The op's arguments.
         batch_size: Tunes for this many requests, by repeating the given ones or leaving out the last.
         file: A JSON file of results. A call that it knows is not timed, and any other is added to it.

@@ -10,11 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import attention
+from ..attention import mla_decode, paged_decode, paged_prefill, ragged_prefill
+from ..sparse_attention import sparse_mla
 from ..workspace import Workspace
 from .clock import WEIGHTS, with_own_indices
 
-_OPS = ("paged_decode", "paged_prefill", "ragged_prefill", "mla_decode")
+_OPS: dict[str, Callable[..., Any]] = {
+    op.__name__: op for op in (paged_decode, paged_prefill, ragged_prefill, mla_decode, sparse_mla)
+}
 _PLUMBING = ("workspace", "scratch", "counters", "out", "lse", "return_lse", "tactic")
 # The raw ops' form of a number as a scale. The wrappers, which run the trials, have no such keyword, and it
 # has no bearing on the speed.
@@ -40,7 +43,7 @@ class Problem:
             raise ValueError(f"autotune: op is {self.name}, but must be one of {', '.join(_OPS)}")
         if batch_size is not None and batch_size < 1:
             raise ValueError(f"autotune: batch_size is {batch_size}, but must be 1 or more")
-        self._op = getattr(attention, self.name)
+        self._op = _OPS[self.name]
         signature = inspect.signature(self._op)
         keywords = {k: x for k, x in kwargs.items() if k not in (*_PLUMBING, *_SCALE_FACTORS)}
         inputs = signature.bind(*args, **keywords).arguments
@@ -57,14 +60,18 @@ class Problem:
 
     def _read_requests(self, batch_size: int | None) -> None:
         x = self._inputs
-        lengths = (x["seq_lens"] if "seq_lens" in x else x["cu_seqlens_k"].diff()).tolist()
+        if "slots" in x:
+            lengths, capacity = (x["slots"] >= 0).sum(-1).tolist(), x["slots"].shape[1]
+        elif self._caches:
+            lengths, capacity = x["seq_lens"].tolist(), x["block_tables"].shape[1] * self._caches[0].shape[1]
+        else:
+            lengths, capacity = x["cu_seqlens_k"].diff().tolist(), len(x["k"])
         if "cu_seqlens_q" in x:
             q_lens = x["cu_seqlens_q"].diff().tolist()
         else:
             q_lens = [math.prod(x["q"].shape[1:-2])] * len(lengths)
         if batch_size is not None and not lengths:
             raise ValueError(f"autotune: batch_size is {batch_size}, but the call has no request to repeat")
-        capacity = x["block_tables"].shape[1] * self._caches[0].shape[1] if self._caches else len(x["k"])
         if not all(0 <= n <= capacity for n in lengths) or not all(n >= 0 for n in q_lens):
             raise ValueError(f"autotune: lengths must be from 0 to {capacity}, and offsets must not fall")
         self._requests = [i % len(lengths) for i in range(batch_size or len(lengths))]
@@ -84,7 +91,7 @@ class Problem:
         for name, x in sorted(self._inputs.items()):
             if name in (*_QUERIES, "k", "v", *_CACHES):
                 words.append(f"{name}={str(x.dtype).removeprefix('torch.')}{list(x.shape[1:])}")
-            elif name == "block_tables":
+            elif name in ("block_tables", "slots"):
                 words.append(f"{name}={x.shape[1]}")
             elif name in _SETTINGS and x != defaults[name]:
                 words.append(f"{name}={x}")
@@ -95,7 +102,8 @@ class Problem:
         shared: dict[str, Any] = self._inputs | self._queries() | {"workspace": Workspace(self.device)}
         if "kv_starts" in shared:
             shared["kv_starts"] = shared["kv_starts"][self._requests]
-        sets = self._paged_keys(l2_bytes) if self._caches else self._ragged_keys(l2_bytes)
+        cached = self._sparse_keys if "slots" in shared else self._paged_keys
+        sets = cached(l2_bytes) if self._caches else self._ragged_keys(l2_bytes)
         sets *= math.ceil(WEIGHTS / len(sets))
         return [with_own_indices(partial(self._op, **shared | keys)) for keys in sets]
 
@@ -134,6 +142,20 @@ class Problem:
         tables = torch.zeros(sets, *read.shape, dtype=ids.dtype).masked_scatter_(read, ids).to(table)
         return [shared | {"block_tables": each} for each in tables]
 
+    def _sparse_keys(self, l2_bytes: int) -> list[dict[str, Tensor]]:
+        """Each set has the call's own slots, renumbered, so that its tokens share as many keys."""
+        cache, slots = self._inputs["kv_cache"], self._inputs["slots"][self._requests]
+        distinct, numbers = slots.unique(return_inverse=True)
+        page_size, count = cache.shape[1], len(distinct)
+        sets = _count_sets(count * _row_bytes(cache) // page_size, l2_bytes)
+        pages = max(min(math.ceil(sets * count / page_size), _MOST_POOL_BYTES // _row_bytes(cache)), 1)
+        ids = torch.randperm(pages * page_size, generator=torch.Generator()).to(slots)
+        shared = {"kv_cache": _random_like(cache, pages)}
+        return [
+            shared | {"slots": ids[(numbers + i * count) % len(ids)].masked_fill(slots < 0, -1)}
+            for i in range(sets)
+        ]
+
     def _offsets(self, counts: list[int]) -> Tensor:
         return torch.tensor(list(accumulate(counts, initial=0)), dtype=torch.int32, device=self.device)
 
@@ -150,4 +172,6 @@ def _random_like(x: Tensor, rows: int) -> Tensor:
     """That many rows, laid out in x's order. It leaves the caller's random numbers as they were."""
     order = sorted(range(x.dim()), key=lambda dim: (dim == x.dim() - 1, -x.stride()[dim]))
     result = torch.empty_permuted((rows, *x.shape[1:]), order, dtype=x.dtype, device=x.device)
+    if x.dtype == torch.uint8:  # A packed cache. Bytes of 56 to 63 are near 1 as e4m3, and small as scales.
+        return result.copy_(torch.randint(56, 64, x.shape[1:], generator=torch.Generator()))
     return result.copy_(torch.randn(x.shape[1:], generator=torch.Generator()))
