@@ -1,5 +1,10 @@
-// rope_append_kv: a few lanes take one head of q, K or V, and each lane eight pairs of its elements.
+// rope_append_kv: a block takes heads of q, K or V, a few lanes one head, and each lane eight pairs of
+// elements.
+//
+// The kernel is bound by its instructions: by their number when there are many tokens, and by fetching them
+// when there are few. So the host reduces q, K and V to one form, and what is rare stands at the end.
 #include "cache/slot.cuh"
+#include "core/index_words.h"
 #include "cuda/launch.h"
 #include "cuda/memory.cuh"
 #include "cuda/sync.cuh"
@@ -13,10 +18,31 @@ using cuda::RawChunk;
 
 constexpr int kThreads = 128;
 
-struct Layout {
-  int lanes_log2;      // Per head.
-  int rotating_lanes;  // The others take the elements past `rotary_dim`.
-  int heads;           // Of q, K and V together.
+// q, K or V. `out` is a pool of pages of 1, and the slot of a token of q is its number.
+struct Part {
+  TokenView x;
+  PagedView pool;
+  Indices slots;
+  const char* weight;
+  int64_t rows, capacity, page_size;  // A row is a head of a token.
+  Divisor heads, usual_page_size;
+  unsigned first_block;
+  int width, rotary_dim;
+  bool positioned;  // A position out of range makes it NaN.
+  bool fp32_weight, to_fp8;
+  bool converts;  // To FP8, or by a scale.
+  Scales scale;
+};
+
+struct Launch {
+  unsigned first_blocks[2];  // Of K and V.
+  int lanes_log2;            // Per head.
+  Indices positions;
+  TokenView cos_sin[2];
+  int64_t max_positions;
+  float eps;
+  bool interleaved, fp32_angles;
+  Part parts[3];
 };
 
 // A lane's two chunks, and the number of elements from the start of each to the end of its part.
@@ -34,80 +60,100 @@ __device__ __forceinline__ void rotate(float& a, float& b, float cos, float sin)
   a = rotated;
 }
 
-template <DType kType, bool kAligned>
-__global__ void __launch_bounds__(kThreads)
-    rope_kernel(const __grid_constant__ RopeParams p, const __grid_constant__ Layout layout) {
-  constexpr int kBytes = size_of(kType);
-  const int lanes = 1 << layout.lanes_log2, lane = threadIdx.x & (lanes - 1);
-  const uint64_t job = (uint64_t{blockIdx.x} * kThreads + threadIdx.x) >> layout.lanes_log2;
-  const int64_t token = job / layout.heads;
-  int head = job - token * layout.heads - p.q_heads;
-  const bool is_q = head < 0, is_v = head >= p.kv.writes[0].heads;
-  head += is_q ? p.q_heads : is_v ? -p.kv.writes[0].heads : 0;
-  const Write& write = p.kv.writes[is_v];
-  const bool exists = token < (is_q ? p.q_tokens : p.kv.tokens);
-  const int width = exists ? write.width : 0, half = p.rotary_dim / 2;
-  const char* from = (is_q ? p.q : write.x).at(token, head);
-  const bool rotates = exists && !is_v && lane < layout.rotating_lanes;
+// Element `token` of `indices`, or `token` itself if there are none.
+template <class Int>
+struct Lookup {
+  IndexWords words;
 
-  Columns at = Columns::consecutive(
-      is_v ? 2 * kChunk * lane : p.rotary_dim + 2 * kChunk * (lane - layout.rotating_lanes),
-      exists ? width : INT32_MIN / 2);
+  __device__ Lookup(const Indices& indices, Int token, bool wanted)
+      : words{int(token), int(uint64_t{token} >> 32)} {
+    words.load({indices.data + token * indices.stride, 0, indices.wide}, 0, wanted && indices.data);
+  }
+  // Or `limit`, if it is negative or more.
+  __device__ Int below(const Indices& indices, Int limit) const {
+    if constexpr (sizeof(Int) == 4) return words.high ? limit : lesser<Int>(words.low, limit);
+    const bool narrow = indices.data && !indices.wide;
+    return lesser<Int>(narrow ? int64_t{words.low} : int64_t{words.high} << 32 | uint32_t(words.low), limit);
+  }
+};
+
+// In a `kUsual` call, all is aligned, and there are fewer than 2^31 rows, slots and positions.
+template <DType kType, bool kUsual>
+__global__ void __launch_bounds__(kThreads, 7) rope_kernel(const __grid_constant__ Launch l) {
+  using Int = std::conditional_t<kUsual, uint32_t, uint64_t>;
+  constexpr int kBytes = size_of(kType);
+  const Part& part = l.parts[(blockIdx.x >= l.first_blocks[0]) + (blockIdx.x >= l.first_blocks[1])];
+  const int lanes = 1 << l.lanes_log2, lane = threadIdx.x & (lanes - 1);
+  const Int row =
+      Int{blockIdx.x - part.first_block} * (kThreads >> l.lanes_log2) + (threadIdx.x >> l.lanes_log2);
+  const Int token = kUsual ? part.heads.quotient(row) : row / part.heads.value;
+  const unsigned head = row - token * part.heads.value;
+  const bool exists = row < Int(part.rows);
+  const int half = part.rotary_dim >> 1, pair = kChunk * lane;
+  const bool rotates = exists && pair < half;
+
+  // The lanes that do not rotate take the elements past `rotary_dim`.
+  Columns at = Columns::consecutive(part.rotary_dim + 2 * (pair - ((half + kChunk - 1) & -kChunk)),
+                                    exists ? part.width : INT32_MIN / 2);
   if (rotates) {
-    const int pair = kChunk * lane;
-    at = p.interleaved ? Columns::consecutive(2 * pair, p.rotary_dim)
+    at = l.interleaved ? Columns::consecutive(2 * pair, part.rotary_dim)
                        : Columns{{pair, half + pair}, {half - pair, half - pair}};
   }
-  const Floats& weight = is_q ? p.q_norm : p.k_norm;
-  const bool normalizes = !is_v && weight.data;
-  if (2 * kChunk * lane < width) cuda::prefetch_l2(from + 2 * kChunk * kBytes * lane);
+  const char* from = part.x.at(token, head);
+  const DType weight_type = part.fp32_weight ? DType::f32 : kType,
+              angle_type = l.fp32_angles ? DType::f32 : kType;
+  const auto angles_at = [&](int i, Int position) {
+    return l.cos_sin[i].at(position, 0) + pair * size_of(angle_type);
+  };
+
+  if (exists && 2 * pair < part.width) cuda::prefetch_l2(from + 2 * pair * kBytes);
 
   cuda::pdl_wait();
   cuda::pdl_launch_dependents();
-  const int64_t position = exists && !is_v && p.positions.data ? p.positions[token] : token,
-                slot = exists && !is_q ? p.kv.slots[token] : -1;
-  // Its factor comes later: a product here would wait for this load before the others start.
-  const float scale = exists && !is_q ? Scales{write.scale.data, write.scale.stride}[head] : 1;
+  const Lookup<Int> raw_position(l.positions, token, exists && part.positioned),
+      raw_slot(part.slots, token, exists);
   RawChunk raw[2], raw_weights[2], raw_angles[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    raw[i] = RawChunk::load(kType, from + at.first[i] * kBytes, at.count[i], kAligned);
-    raw_weights[i] =
-        RawChunk::load(weight.dtype == kType ? kType : DType::f32, weight.data + at.first[i] * weight.stride,
-                       normalizes ? at.count[i] : 0, kAligned);
+    raw[i] = RawChunk::load(kType, from + at.first[i] * kBytes, at.count[i], kUsual);
+    raw_weights[i] = RawChunk::load(weight_type, part.weight + at.first[i] * size_of(weight_type),
+                                    part.weight ? at.count[i] : 0, kUsual);
   }
-  const bool known = uint64_t(position) < uint64_t(p.max_positions);
-  const DType angle_type = p.cos_sin_dtype == kType ? kType : DType::f32;
+  // Its factor comes later: a product here would wait for this load.
+  const float scale = Scales{part.scale.data, part.scale.stride}[head];
+  const Int position = raw_position.below(l.positions, l.max_positions);
+  const bool known = position < Int(l.max_positions);
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const char* angles = p.cos_sin[i].at(position, 0) + kChunk * lane * size_of(angle_type);
-    raw_angles[i] = RawChunk::load(angle_type, angles, rotates && known ? half - kChunk * lane : 0, kAligned);
-  }
+  for (int i = 0; i < 2; ++i)
+    raw_angles[i] =
+        RawChunk::load(angle_type, angles_at(i, position), rotates && known ? half - pair : 0, kUsual);
 
   Chunk x[2] = {raw[0].widen(kType), raw[1].widen(kType)};
-  if (p.q_norm.data || p.k_norm.data) {
+  if (part.weight) {
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < 2 * kChunk; ++i) squares += x[i / kChunk][i % kChunk] * x[i / kChunk][i % kChunk];
-    squares = cuda::warp_reduce_sum(squares, 1, kAligned ? lanes : lesser(lanes, 32));
+#pragma unroll 1
+    for (int bit = 1; bit < (kUsual ? lanes : lesser(lanes, 32)); bit *= 2)
+      squares += __shfl_xor_sync(cuda::kAllLanes, squares, bit);
     // The widest heads take 33 lanes, and so two warps, if `rotary_dim` leaves one lane part full.
-    if (!kAligned && lanes > 32) {
+    if (!kUsual && lanes > 32) {
       __shared__ float warp_sums[kThreads / 32];
       if (threadIdx.x % 32 == 0) warp_sums[threadIdx.x / 32] = squares;
       __syncthreads();
       squares += warp_sums[threadIdx.x / 32 ^ 1];
     }
-    const float factor = rsqrtf(__fdividef(squares, p.kv.writes[0].width) + p.eps);
+    const float factor = rsqrtf(__fdividef(squares, part.width) + l.eps);
 #pragma unroll
-    for (int i = 0; normalizes && i < 2; ++i) {
-      const Chunk weights = raw_weights[i].widen(weight.dtype == kType ? kType : DType::f32);
+    for (int i = 0; i < 2; ++i) {
+      const Chunk weights = raw_weights[i].widen(weight_type);
 #pragma unroll
       for (int j = 0; j < kChunk; ++j) x[i][j] = x[i][j] * factor * weights[j];
     }
   }
   if (rotates) {
     const Chunk cos = raw_angles[0].widen(angle_type), sin = raw_angles[1].widen(angle_type);
-    if (p.interleaved) {
+    if (__builtin_expect(l.interleaved, false)) {
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) rotate(x[i / 4][i % 4 * 2], x[i / 4][i % 4 * 2 + 1], cos[i], sin[i]);
     } else {
@@ -116,33 +162,77 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
 
+  const Int slot = raw_slot.below(part.slots, part.capacity);
+  if (slot == Int(part.capacity)) return;
+  const Int page = kUsual ? part.usual_page_size.quotient(slot) : slot / part.page_size;
+  char* to = part.pool.at(page, slot - page * Int(part.page_size), head);
+  const bool lost = part.positioned && !known;
+  if (__builtin_expect(!part.converts && !lost, true)) {
 #pragma unroll
-  for (int i = 0; !known && !is_v && i < 2 * kChunk; ++i) x[i / kChunk][i % kChunk] = NAN;
-
-  char* to = is_q ? p.out.at(token, head) : slot_row(p.kv, write, slot, head);
-  if (!to) return;
-  const bool to_fp8 = !is_q && p.kv.cache_dtype == DType::e4m3;
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    if (!is_q && write.scale.given()) divide(x[i], scale * write.scale.factor);
-    if (to_fp8) {
-      RawChunk::narrow(DType::e4m3, x[i]).store(1, to + at.first[i], at.count[i], kAligned);
+    for (int i = 0; i < 2; ++i)
+      RawChunk::narrow(kType, x[i]).store(kBytes, to + at.first[i] * kBytes, at.count[i], kUsual);
+    return;
+  }
+#pragma unroll 1
+  for (int i = 0; i < 2; ++i, x[0] = x[1], at.first[0] = at.first[1], at.count[0] = at.count[1]) {
+    if (lost || part.scale.given()) divide(x[0], lost ? NAN : scale * part.scale.factor);
+    if (part.to_fp8) {
+      RawChunk::narrow(DType::e4m3, x[0]).store(1, to + at.first[0], at.count[0], kUsual);
     } else {
-      RawChunk::narrow(kType, x[i]).store(kBytes, to + at.first[i] * kBytes, at.count[i], kAligned);
+      RawChunk::narrow(kType, x[0]).store(kBytes, to + at.first[0] * kBytes, at.count[0], kUsual);
     }
   }
 }
 
+Part describe_part(const Write& write, int64_t tokens, const Floats& weight) {
+  return {.x = write.x,
+          .pool = write.pool,
+          .weight = weight.data,
+          .rows = tokens * write.heads,
+          .capacity = tokens,
+          .page_size = 1,
+          .heads = Divisor(write.heads),
+          .width = write.width,
+          .fp32_weight = weight.dtype == DType::f32,
+          .converts = write.scale.given(),
+          .scale = write.heads > 0 ? write.scale : Scales{}};
+}
+
 template <DType kType>
 void launch(const RopeParams& p, Gpu gpu) {
-  const int rotating = ceil_div(p.rotary_dim, 2 * kChunk);
-  const int lanes = greater(rotating + ceil_div(p.kv.writes[0].width - p.rotary_dim, 2 * kChunk),
-                            ceil_div(p.kv.writes[1].width, 2 * kChunk));
-  const Layout layout{ceil_log2(lanes), rotating, p.q_heads + 2 * p.kv.writes[0].heads};
-  const cuda::Grid grid{ceil_div<int64_t>(p.q_tokens * layout.heads << layout.lanes_log2, kThreads),
-                        kThreads};
-  if (p.kv.aligned) return cuda::launch<rope_kernel<kType, true>>(grid, gpu, p, layout);
-  cuda::launch<rope_kernel<kType, false>>(grid, gpu, p, layout);
+  const auto& [k, v] = p.kv.writes;
+  const int lanes = greater(ceil_div(p.rotary_dim, 2 * kChunk) + ceil_div(k.width - p.rotary_dim, 2 * kChunk),
+                            ceil_div(v.width, 2 * kChunk));
+  const Write q{p.q, {p.out.data, p.out.token_stride, 0, p.out.head_stride}, {}, p.q_heads, k.width};
+  Launch l{.lanes_log2 = ceil_log2(lanes),
+           .positions = p.positions,
+           .cos_sin = {p.cos_sin[0], p.cos_sin[1]},
+           .max_positions = p.max_positions,
+           .eps = p.eps,
+           .interleaved = p.interleaved,
+           .fp32_angles = p.cos_sin_dtype == DType::f32,
+           .parts = {describe_part(q, p.q_tokens, p.q_norm), describe_part(k, p.kv.tokens, p.k_norm),
+                     describe_part(v, p.kv.tokens, {})}};
+  int64_t blocks = 0, largest = greater(p.kv.capacity, p.max_positions);
+  for (int i = 0; i < 3; ++i) {
+    Part& part = l.parts[i];
+    part.positioned = i < 2;
+    part.rotary_dim = i < 2 ? p.rotary_dim : 0;
+    if (i > 0) {
+      part.first_block = l.first_blocks[i - 1] = blocks;
+      part.slots = p.kv.slots;
+      part.capacity = p.kv.capacity;
+      part.page_size = p.kv.page_size;
+      part.usual_page_size = Divisor(lesser<int64_t>(p.kv.page_size, INT32_MAX));
+      part.to_fp8 = p.kv.cache_dtype == DType::e4m3;
+      part.converts |= part.to_fp8;
+    }
+    blocks += ceil_div<int64_t>(part.rows << l.lanes_log2, kThreads);
+    largest = greater(largest, part.rows + kThreads);
+  }
+  if (p.kv.aligned && largest <= INT32_MAX)
+    return cuda::launch<rope_kernel<kType, true>>({blocks, kThreads}, gpu, l);
+  cuda::launch<rope_kernel<kType, false>>({blocks, kThreads}, gpu, l);
 }
 
 }  // namespace
