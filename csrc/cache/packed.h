@@ -21,7 +21,7 @@ constexpr int kLatentBytes = kLatentRopeOffset + 2 * kLatentRope;
 // The floors, which keep a group of zeros from dividing by 0, are those of vLLM's two kernels.
 FI_HD float packed_scale(float amax, bool latent, bool pow2) {
   constexpr float kLargest = fp8_max(DType::e4m3);
-  float scale = latent ? greater(amax / kLargest, 0x1p-126f) : greater(amax, 1e-4f) / kLargest;
+  float scale = latent ? greater(amax / kLargest, 1e-4f) : greater(amax, 1e-4f) / kLargest;
   if (pow2) {
     uint32_t bits;
     memcpy(&bits, &scale, 4);

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from calls import Call
-from cases import APPEND_CACHE, APPEND_KV, ROPE_APPEND_KV
+from cases import APPEND_CACHE, APPEND_KV, APPEND_PACKED, ROPE_APPEND_KV
 from cases.case import FP8, HALVES
 
 import torch_fi_ops as fi
@@ -42,7 +42,9 @@ def test_a_latent_and_its_rope_key_are_stored_side_by_side(fp8, device):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("case", [APPEND_CACHE, APPEND_KV, ROPE_APPEND_KV], ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [APPEND_CACHE, APPEND_KV, APPEND_PACKED, ROPE_APPEND_KV], ids=lambda case: case.name
+)
 @pytest.mark.parametrize("slot", [48, 2**31 - 1, 2**32 + 1], ids=["just past", "far past", "wraps"])
 def test_slot_past_the_cache(case, slot, device):
     """The CPU raises, and the GPU skips it. The cache has 48 slots."""
@@ -133,3 +135,31 @@ def test_position_outside_the_table(position, device):
     else:
         expected["out"][1] = expected["kv_cache"][0, 0, 6] = math.nan
         call.run().check_same_bits(expected, when="with a bad position")
+
+
+def packed_groups(x, token_bytes, device, **options):
+    """The values and scales that `append_packed` stores for one token's first group, `x`."""
+    row = torch.zeros(1, 128 if token_bytes == 132 else 576)
+    row[0, : len(x)] = torch.tensor(x)
+    cache = torch.zeros(1, 1, token_bytes, dtype=torch.uint8, device=device)
+    fi.append_packed(row.to(device), cache, torch.zeros(1, dtype=torch.int32, device=device), **options)
+    stored = cache.cpu().flatten()
+    return stored[: len(x)].view(FP8).tolist(), stored[min(row.shape[1], 512) :][:4].view(
+        torch.float32
+    ).item()
+
+
+@pytest.mark.parametrize("token_bytes", [132, 656])
+def test_packed_scale_is_the_largest_magnitude_over_448(token_bytes, device):
+    assert packed_groups([3, -1344], token_bytes, device) == ([1, -448], 3)
+    assert packed_groups([3, -1344], token_bytes, device, pow2_scales=True) == ([0.75, -320], 4)
+    assert packed_groups([3, -896], token_bytes, device, pow2_scales=True) == ([1.5, -448], 2)
+
+
+@pytest.mark.parametrize(("token_bytes", "floor"), [(132, 1e-4 / 448), (656, 1e-4)])
+def test_packed_zeros_nan_and_inf(token_bytes, floor, device):
+    assert packed_groups([0], token_bytes, device) == ([0], pytest.approx(floor, rel=1e-6, abs=0))
+    (nan, other), scale = packed_groups([math.nan, 896], token_bytes, device)
+    assert math.isnan(nan) and (other, scale) == (448, 2)
+    (nan, other), scale = packed_groups([-math.inf, 896], token_bytes, device, pow2_scales=True)
+    assert math.isnan(nan) and (other, scale) == (0, math.inf)

@@ -70,7 +70,7 @@ def append_packed(
     groups = rows[:, :512].float().unflatten(1, (-1, 128))
     amax = groups.abs().nan_to_num(0.0, torch.inf).amax(-1, keepdim=True)
     largest = torch.full_like(amax, 448)  # A GPU would multiply by a number's reciprocal.
-    scales = (amax / largest).clamp(min=2.0**-126) if latent else amax.clamp(min=1e-4) / largest
+    scales = (amax / largest).clamp(min=1e-4) if latent else amax.clamp(min=1e-4) / largest
     if pow2_scales:
         scales = scales.double().log2().ceil().exp2().float()
     quotients = (groups / scales).clamp(-448, 448).flatten(1)
