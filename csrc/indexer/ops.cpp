@@ -108,8 +108,8 @@ std::tuple<Tensor, Tensor> run(const Inputs& in, const MaybeTensor& given_scores
   if (!call.on_gpu()) {
     check_data(call, p);
     scores_cpu(p);
-  } else {
-    call.fail("q is on a GPU, but there is only a CPU kernel");
+  } else if constexpr (kWithCuda) {
+    scores_cuda(p, call.gpu());
   }
   return {scores_result, lengths_result};
 }

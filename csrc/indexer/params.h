@@ -13,7 +13,7 @@ struct HeadView {
   const char* data;
   int64_t token_stride, head_stride;
 
-  FI_HD const char* at(int64_t token, int head) const {
+  FI_HD const char* at(unsigned token, unsigned head) const {
     return data + token * token_stride + head * head_stride;
   }
 };
@@ -41,11 +41,15 @@ struct Params {
   FI_HD Indices table_row(int request) const {
     return {table.data + request * table_stride, table.stride, table.wide};
   }
-  FI_HD const char* values_of(int page, int token) const { return cache + page * page_stride + token * kDim; }
-  FI_HD const float* scale_of(int page, int token) const {
+  FI_HD const char* values_of(unsigned page, unsigned token) const {
+    return cache + page * page_stride + token * kDim;
+  }
+  FI_HD const float* scale_of(unsigned page, unsigned token) const {
     return reinterpret_cast<const float*>(values_of(page, page_size.value)) + token;
   }
-  FI_HD float* scores_of(int token) const { return reinterpret_cast<float*>(scores + token * scores_stride); }
+  FI_HD float* scores_of(unsigned token) const {
+    return reinterpret_cast<float*>(scores + token * scores_stride);
+  }
   FI_HD int& length_of(int token) const { return *reinterpret_cast<int*>(lengths + token * lengths_stride); }
 };
 
@@ -70,5 +74,6 @@ struct Request {
 // All offsets, lengths and pages in use are in range.
 void scores_cpu(const Params& p);
 void scores_cuda(const Params& p, Gpu gpu);
+void scores_sm90(const Params& p, Gpu gpu);
 
 }  // namespace fi::indexer

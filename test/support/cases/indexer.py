@@ -44,9 +44,17 @@ def make_indexer_scores(
     sizes = 2.0 ** torch.randint(-1, 2, (len(slots), 1), generator=generator)
     k_cache = poisoned((len(pages), page_size, 132), torch.uint8)
     reference.append_packed(torch.randn(len(slots), 128, generator=generator) * sizes, k_cache, slots)
+    q, weights = (torch.randn(tokens, heads, *last, generator=generator) for last in ([128], []))
+    if dtype == FP8:
+        # A row's bound comes from the reference's errors in it, and among a few keys all may be small by
+        # luck. Hopper's FP8 sums are not exact, so such rows get sums of one product, and no cancellation.
+        seen_by = [keys - i for keys, n in zip(lengths, q_lens, strict=True) for i in reversed(range(n))]
+        short = torch.tensor(seen_by + [0] * spare_rows) < 8
+        q[short] *= torch.eye(128)[:heads]
+        weights[short] = weights[short].abs()
     return {
-        "q": torch.randn(tokens, heads, 128, generator=generator).to(dtype),
-        "weights": torch.randn(tokens, heads, generator=generator),
+        "q": q.to(dtype),
+        "weights": weights,
         "k_cache": k_cache,
         "block_tables": table.masked_fill(~seen[:, ::page_size], -1).to(index_dtype),
         "seq_lens": torch.tensor(lengths, dtype=index_dtype),
