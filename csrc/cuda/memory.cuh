@@ -26,6 +26,13 @@ __device__ __forceinline__ void cp_async(uint32_t to, const void* from, bool zer
 }
 
 __device__ __forceinline__ void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most `kPending` of this thread's committed groups are unfinished.
+template <int kPending>
+__device__ __forceinline__ void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
 
 // L2 is coherent, so this is safe ahead of `pdl_wait`.
 __device__ __forceinline__ void prefetch_l2(const void* address) {

@@ -43,14 +43,24 @@ __device__ __forceinline__ uint32_t pack_fp8(DType type, float low, float high) 
   return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E5M2);
 }
 
-// The two e4m3 values in the low half of `word`, exactly, as fp16.
+// The two e4m3 values in the low or the high half of `word`, exactly, as fp16.
+template <bool kHigh = false>
 __device__ __forceinline__ uint32_t widen_e4m3(uint32_t word) {
 #if __CUDA_ARCH__ >= 890
-  const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(word, __NV_E4M3);
+  // Written this way, the conversion picks its half itself. A shift would stay an instruction of its own.
+  uint32_t pair;
+  if constexpr (kHigh) {
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; cvt.rn.f16x2.e4m3x2 %0, high; }"
+        : "=r"(pair)
+        : "r"(word));
+  } else {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(uint16_t(word)));
+  }
 #else
   // The library's fallback loops over a subnormal's bits. Moved into an fp16, e4m3's fields are 2^8 too
   // small.
-  const uint32_t spread = __byte_perm(word, 0, 0x1404), magnitudes = (spread & 0x7f007f00) >> 1;
+  const uint32_t spread = __byte_perm(word, 0, kHigh ? 0x3424 : 0x1404),
+                 magnitudes = (spread & 0x7f007f00) >> 1;
   const uint32_t nans = (magnitudes + 0x00800080) & 0x40004000,
                  small = (spread & 0x80008000) | magnitudes | nans;
   const __half2 pair = __hmul2(reinterpret_cast<const __half2&>(small), __float2half2_rn(256));

@@ -24,6 +24,7 @@ struct Piece {
 template <bool kFixedSplits>
 void check_batch(const Params& p, Tiling t, int blocks) {
   t.short_ranges = draw(0, 1) ? blocks : draw(1, blocks);
+  t.unsplit_steps = draw(1, 12);
   t.fixed_split_log2 = draw(2, 3), t.long_range = draw(1 << t.fixed_split_log2, 16);
   std::vector<Request> requests;
   std::vector<int64_t> starts = {0};

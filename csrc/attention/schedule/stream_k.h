@@ -21,9 +21,6 @@
 
 namespace fi::attention {
 
-// Splitting a unit this short would cost more in the combine than it saves.
-constexpr int kUnsplitSteps = 3;
-
 struct Tiling {
   int rows_log2, tiles_log2, keys_log2;
   int overhead_steps = 1;
@@ -32,6 +29,7 @@ struct Tiling {
   int long_range = 16, short_ranges = 1;
   // Of the smallest fixed split's steps. No range is shorter, so the CTAs of a split unit are neighbours.
   int fixed_split_log2 = 2;
+  int unsplit_steps = 3;  // Splitting a unit this short would cost more in the combine than it saves.
   // Where one tile fills a CTA, a team of neighbouring CTAs shares a range and takes one tile of each unit
   // per CTA. They read the same keys at the same time, so only one of them goes past L2.
   Divisor team_size;
@@ -161,7 +159,7 @@ struct CtaRange {
     }
     s.first_step = greater<int64_t>(begin - s.position, 0);
     s.end_step = lesser<int64_t>(end - s.position, steps);
-    if (steps <= kUnsplitSteps) s.end_step = s.first_step == 0 ? steps : 0;
+    if (steps <= t.unsplit_steps) s.end_step = s.first_step == 0 ? steps : 0;
   }
 };
 

@@ -37,8 +37,8 @@ __device__ __forceinline__ uint4 load_weights(const char* row, int k, int count,
 #pragma unroll
     for (int i = 0; i < 8; ++i) (i < 4 ? bytes.x : bytes.y) |= uint32_t{uint8_t(row[k + i])} << i % 4 * 8;
   }
-  return {cuda::widen_e4m3_to<kType>(bytes.x), cuda::widen_e4m3_to<kType>(bytes.x >> 16),
-          cuda::widen_e4m3_to<kType>(bytes.y), cuda::widen_e4m3_to<kType>(bytes.y >> 16)};
+  return {cuda::widen_e4m3_to<kType>(bytes.x), cuda::widen_e4m3_to<kType, true>(bytes.x),
+          cuda::widen_e4m3_to<kType>(bytes.y), cuda::widen_e4m3_to<kType, true>(bytes.y)};
 }
 
 // Not inlined: there would be a copy in each of the 8 unrolled steps.

@@ -89,7 +89,7 @@ class Multiplier {
       const uint32_t lows[] = {low.x, low.y, low.z, low.w}, highs[] = {high.x, high.y, high.z, high.w};
       const auto widen = [&](int i) {
         return uint4{cuda::widen_e4m3_to<kType>(lows[i]), cuda::widen_e4m3_to<kType>(highs[i]),
-                     cuda::widen_e4m3_to<kType>(lows[i] >> 16), cuda::widen_e4m3_to<kType>(highs[i] >> 16)};
+                     cuda::widen_e4m3_to<kType, true>(lows[i]), cuda::widen_e4m3_to<kType, true>(highs[i])};
       };
 #pragma unroll
       for (int i = 0; i < 2; ++i) {

@@ -204,15 +204,15 @@ class Mainloop {
 
   // Each word has four columns of one key: key g, and key g + 8.
   static __device__ __forceinline__ uint4 widen_keys(uint32_t upper, uint32_t lower) {
-    return {cuda::widen_e4m3(upper), cuda::widen_e4m3(lower), cuda::widen_e4m3(upper >> 16),
-            cuda::widen_e4m3(lower >> 16)};
+    return {cuda::widen_e4m3(upper), cuda::widen_e4m3(lower), cuda::widen_e4m3<true>(upper),
+            cuda::widen_e4m3<true>(lower)};
   }
 
   // Each word has columns 2g and 2g + 1 of two keys. The columns become MMA rows g and g + 8.
   static __device__ __forceinline__ uint4 widen_values(uint32_t early, uint32_t late) {
     early = __byte_perm(early, 0, 0x3120), late = __byte_perm(late, 0, 0x3120);
-    return {cuda::widen_e4m3(early), cuda::widen_e4m3(early >> 16), cuda::widen_e4m3(late),
-            cuda::widen_e4m3(late >> 16)};
+    return {cuda::widen_e4m3(early), cuda::widen_e4m3<true>(early), cuda::widen_e4m3(late),
+            cuda::widen_e4m3<true>(late)};
   }
 };
 

@@ -200,7 +200,7 @@ class Mainloop {
       const uint4 x = cuda::ldmatrix<false>(keys + i * C::kSliceBytes);
       if constexpr (C::kFp8) {
         const auto widen = [](uint32_t word) {
-          return uint2{cuda::widen_e4m3(word), cuda::widen_e4m3(word >> 16)};
+          return uint2{cuda::widen_e4m3(word), cuda::widen_e4m3<true>(word)};
         };
         k[0] = widen(x.x), k[1] = widen(x.y), k[2] = widen(x.z), k[3] = widen(x.w);
       } else {
