@@ -27,7 +27,11 @@ Launch choose_mla_mma(const Params& p, const DeviceCaps& caps) {
   // Teams are bound by their math, and keep as many CTAs busy with half the fixed splits.
   if ((p.packed() ? p.group.value : rows) > kMmaRows) ++l.tiling.fixed_split_log2;
   const int max_teams = lesser((pairs_up ? 2 : 1) * max_blocks(caps), kMaxBlocks) / team_size;
-  choose_teams(p, units, max_teams, 64 * units, l);
+  // Short ranges have four steps, or two if they are few or in FP8. For 2,048 slots that gives 10.7
+  // against 11.5 with one step, and for four times as many 13.2 against 14.9 with two.
+  const int steps = l.tiling.max_steps(p) - 1;
+  const int split_steps = size_of(p.cache_dtype) == 1 || units * team_size * steps <= 64 ? 2 : 4;
+  choose_teams(p, units, max_teams, clamp(ceil_div(steps, split_steps), 1, 64) * units, l);
   // More in flight than saturates the memory only shares it out less evenly. Many rows hold a stage for
   // longer (62.0 with 112 KB against 67.3 with 80).
   const int kb_in_flight = pairs_up ? 40 : (rows > kMmaRows) != p.tactic.flips_memory ? 112 : 80;
@@ -47,7 +51,7 @@ bool suits_mla_wgmma(const Params& p) {
                         (p.page_size.value % 8 == 0 ||
                          latent_offset(p, p.pages - 1, p.page_size.value - 1) / 16 < UINT32_MAX - 1);
   // A batch that cannot be long is better off with smaller tiles, whose partial results are smaller too.
-  const bool pays = query_rows(p) > 32 && double(query_rows(p)) * p.batch * p.max_keys > 1 << 21;
+  const bool pays = query_rows(p) > 32 && double(query_rows(p)) * p.batch * p.max_keys > 3 << 19;
   return !p.batch_invariant && p.tactic.wants_wgmma(pays) && exact && copyable && p.q_aligned &&
          p.out_aligned && (p.pe_first == p.head_dim || p.pe_first == p.value_dim);
 }

@@ -85,7 +85,7 @@ class CpAsyncCta : public StreamKCta<C::kThreads, C::kConsumerWarps, typename C:
   cuda::PipelineState state;
 
   // A producer warp's work: its share of each step of tile `in_unit`, from key `key_offset` of the step on.
-  // Its rows of stage i go to `stages + i * stage_stride`, and in MLA their bits to `present[i]`.
+  // Its rows of stage i go to `stages + i * stage_stride`, and in a sparse call their bits to `present[i]`.
   __device__ __forceinline__ bool produce(const Segment& s, KvPipeline& pipeline, int in_unit, int key_offset,
                                           uint8_t* stages, int stage_stride, uint32_t* present = nullptr) {
     const Tile tile = Tile::of(p, t, s, in_unit);
@@ -143,7 +143,7 @@ class CpAsyncCta : public StreamKCta<C::kThreads, C::kConsumerWarps, typename C:
           if (C::kHasV) Share::copy_unaligned(stage + Share::kBytes, v_row, wanted, v_bytes);
           pipeline.full[state.stage].arrive();
         }
-        if constexpr (!C::kHasV) {
+        if (!C::kHasV && p.sparse) {
           using Bits = std::conditional_t<Share::kKeys == 8, uint8_t, uint16_t>;
           if (lane == 0) reinterpret_cast<Bits*>(present + state.stage)[key_offset / Share::kKeys] = keys;
           pipeline.producer_commit(state);

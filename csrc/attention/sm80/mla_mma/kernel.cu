@@ -31,7 +31,7 @@ class Cta : CpAsyncCta<C> {
  public:
   struct Shared : Base::Shared {
     KvPipeline pipeline;
-    uint32_t present[kMaxStages];  // The stage's keys that are neither holes nor past the request's end.
+    uint32_t present[kMaxStages];  // In a sparse call, the stage's keys that are no holes.
     Exchange<C::kPacked> exchanges[C::kMTiles];
   };
 
@@ -40,7 +40,8 @@ class Cta : CpAsyncCta<C> {
 
   __device__ __forceinline__ void operator()() {
     if (threadIdx.x == 64)
-      shared.pipeline.init(C::kProducerWarps, 32 * C::kProducerWarps, kConsumerWarps, l.stages);
+      shared.pipeline.init(p.sparse ? C::kProducerWarps : 0, 32 * C::kProducerWarps, kConsumerWarps,
+                           l.stages);
     if (threadIdx.x >= C::kThreads - 128) prefetch_slots(p, l, C::kThreads - 1 - threadIdx.x);
     const int key_offset = (warp - kConsumerWarps) * C::Share::kKeys;
     const Segment last = this->run(kConsumerWarps, [&](Segment& s) {
@@ -78,7 +79,7 @@ class Cta : CpAsyncCta<C> {
 #pragma unroll 1
       for (const int stop = lesser(step + steps, end_step); step < stop; ++step) {
         shared.pipeline.consumer_wait(state);
-        if (const uint32_t present = cuda::uniform(shared.present[state.stage]))
+        if (const uint32_t present = p.sparse ? cuda::uniform(shared.present[state.stage]) : ~0u)
           mainloop.step(stages + state.stage * C::Stage::kBytes, step * kMmaKeys, present);
         shared.pipeline.consumer_release(state);
         state.advance(l.stages);

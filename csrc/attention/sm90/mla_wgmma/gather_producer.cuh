@@ -3,25 +3,29 @@
 // cost the third stage. Each warp looks up 16 rows of every step, two steps at a time, and copies them with
 // their RoPE columns. `kGatherBarrier` signals that the last warp has found the next segment.
 //
-// A packed row's e4m3 values land in every other chunk of the space that they take as bf16. The same warp
-// then widens and scales them in place.
+// A packed row's values and scales go to a buffer of their own, a step ahead. The warp widens them from there
+// into the stage, a group of 8 rows at a time, and refills that group of the buffer at once.
 #pragma once
 
-#include <variant>
-
 #include "attention/sm90/mla_wgmma/producer.cuh"
+#include "cuda/widen.cuh"
 
 namespace fi::attention::mla {
 
+// Rows of 33 chunks, so that one chunk of eight rows covers all banks.
+template <bool kPacked>
+struct PackedRows {
+  alignas(16) uint8_t rows[kPacked ? kKeys : 1][PackedRow::kRopeAt];
+};
+
 template <int kDim, bool kPacked>
-class GatherProducer : public ProducerBase<kDim, 4, 2, 4, std::monostate> {
-  using Base = ProducerBase<kDim, 4, 2, 4, std::monostate>;
-  static constexpr int kWarps = 4, kOwnRows = kKeys / kWarps,
+class GatherProducer : public ProducerBase<kDim, 4, 2, 4, PackedRows<kPacked>> {
+  using Base = ProducerBase<kDim, 4, 2, 4, PackedRows<kPacked>>;
+  static constexpr int kWarps = 4, kOwnRows = kKeys / kWarps, kOwnGroups = kOwnRows / 8,
                        kRopeAt = kPacked ? PackedRow::kRopeAt : 2 * kDim;
   static constexpr int kWindowSteps = 32 / kOwnRows;
   // A row is known by its offset in the cache, in chunks of 16 bytes. These two are copied as zeros.
   static constexpr uint32_t kBadRow = ~1u, kNoRow = ~0u;
-  static constexpr int kScalesChunk = 1;  // Of a packed row in its first atom, until it is widened.
 
  public:
   static constexpr bool kGathers = true;
@@ -47,19 +51,25 @@ class GatherProducer : public ProducerBase<kDim, 4, 2, 4, std::monostate> {
   }
 
   __device__ __forceinline__ void produce() const {
-    int number = 0, step = segment(0).first_step;
+    int number = 0, step = segment(0).first_step, in_window = 0;
     uint32_t window = look_up(segment(0), step);  // Lane 16i + r has row r of the window's i-th step.
+    const auto rows = [&] {
+      return __shfl_sync(cuda::kAllLanes, window, in_window * kOwnRows + lane % kOwnRows);
+    };
 #pragma unroll 1
-    for (unsigned n = 0, in_window = 0; voted(!segment(number).empty()); ++n) {
+    for (int group = 0; kPacked && group < kOwnGroups; ++group) copy_packed_rows(group, rows());
+#pragma unroll 1
+    for (unsigned n = 0; voted(!segment(number).empty()); ++n) {
       const unsigned stage = n % kStages;
       uint8_t* const groups = shared.stages[stage] + first_group() * Base::kGroupBytes;
-      const uint32_t row = __shfl_sync(cuda::kAllLanes, window, in_window * kOwnRows + lane % kOwnRows);
-      shared.kv.producer_acquire(n);
-      // Lanes 0 and 1 write the warp's bits of `present` and `poisoned`.
+      const uint32_t row = rows();
       const unsigned bits = __ballot_sync(cuda::kAllLanes, lane < kOwnRows ? row < kBadRow : row == kBadRow);
       const bool widens = kPacked && uint16_t(bits);
-      widens ? copy_packed_rows(cuda::smem_address(groups), row) : copy_rows<kDim / 64>(groups, row, 0);
+      shared.kv.producer_acquire(n);
+      if (!widens) copy_rows<kDim / 64>(groups, row, 0);
       copy_rows<1>(shared.rope[stage] + first_group() * kAtomBytes, row, kRopeAt);
+      if (kPacked) cuda::cp_async_commit();
+      // Lanes 0 and 1 write the warp's bits of `present` and `poisoned`.
       if (lane < 2)
         reinterpret_cast<uint16_t*>(&shared.steps[n % 4])[kWarps * lane + warp % kWarps] =
             bits >> kOwnRows * lane;
@@ -72,18 +82,24 @@ class GatherProducer : public ProducerBase<kDim, 4, 2, 4, std::monostate> {
       if (!kPacked) shared.kv.full[stage].cp_async_arrive(), shared.kv.producer_commit(n);
       if (ends || ++in_window == kWindowSteps) window = look_up(segment(number), step), in_window = 0;
       if constexpr (kPacked) {
-        cuda::cp_async_wait_all();
-        __syncwarp();
+        // Groups of copies are committed in the order of their use: a step's packed groups, then its RoPE
+        // columns.
 #pragma unroll 1
-        for (int i = 0; widens && i < kOwnRows / 8; ++i) widen(groups + i * Base::kGroupBytes);
-        cuda::fence_proxy_async();
+        for (int group = 0; group < kOwnGroups; ++group) {
+          cuda::cp_async_wait<kOwnGroups>();
+          __syncwarp();
+          if (widens) widen(group, groups + group * Base::kGroupBytes);
+          __syncwarp();
+          copy_packed_rows(group, rows());
+        }
+        cuda::cp_async_wait<kOwnGroups>();
         shared.kv.producer_commit(n);
       }
     }
   }
 
  private:
-  __device__ int first_group() const { return warp % kWarps * (kOwnRows / 8); }
+  __device__ int first_group() const { return warp % kWarps * kOwnGroups; }
   __device__ const char* address(uint32_t offset, int byte) const {
     const char* at = p.k.data + byte + 16ull * offset;
     asm("" : "+l"(at));  // Or the compiler keeps a sum of its own for each copy.
@@ -102,12 +118,7 @@ class GatherProducer : public ProducerBase<kDim, 4, 2, 4, std::monostate> {
     const bool wanted = in_use && !(p.sparse && id.saturated(p.table) == -1);
     if (!wanted || !slot.exists(p)) return wanted || s.request.fault != Fault::none ? kBadRow : kNoRow;
 
-    // Two stages alone would not hide the way from memory.
-    const uint32_t row = latent_offset(p, slot.page, slot.token) >> 4;
-    const char* const start = address(row, 0);
-#pragma unroll
-    for (int at = 0; at < kRopeAt + 128; at += 128) cuda::prefetch_l2(start + at);
-    return row;
+    return latent_offset(p, slot.page, slot.token) >> 4;
   }
 
   // Eight lanes to a row, four rows at a time, into groups of `kAtoms` atoms.
@@ -125,42 +136,49 @@ class GatherProducer : public ProducerBase<kDim, 4, 2, 4, std::monostate> {
     }
   }
 
-  // A row at a time. Even atoms use their even chunks and odd atoms their odd ones, against bank conflicts.
-  __device__ __forceinline__ void copy_packed_rows(uint32_t to, uint32_t row) const {
-    const uint32_t place = to + lane / 4 * kAtomBytes + cuda::swizzled(0, lane % 4 * 2 + lane / 4 % 2);
+  __device__ uint8_t* packed_row(int group, int row) const {
+    return shared.producer.rows[8 * (first_group() + group) + row];
+  }
+
+  // A row at a time, then their scales. The RoPE columns go to L2 meanwhile.
+  __device__ __forceinline__ void copy_packed_rows(int group, uint32_t row) const {
+    const uint32_t to = cuda::smem_address(packed_row(group, 0));
 #pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) {
-      const uint32_t offset = __shfl_sync(cuda::kAllLanes, row, i);
-      cuda::cp_async((place ^ i % 8 * 16) + i % 8 * 128 + i / 8 * Base::kGroupBytes,
-                     address(offset, 16 * lane), offset >= kBadRow, l.policy);
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t offset = __shfl_sync(cuda::kAllLanes, row, 8 * group + i);
+      cuda::cp_async(to + i * PackedRow::kRopeAt + 16 * lane, address(offset, 16 * lane), offset >= kBadRow,
+                     l.policy);
     }
-    if (lane < kOwnRows) {
-      cuda::cp_async(to + lane / 8 * Base::kGroupBytes + cuda::swizzled(lane, kScalesChunk),
-                     address(row, PackedRow::kScalesAt), row >= kBadRow);
+    if (lane / 8 == group) {
+      const char* const scales = address(row, PackedRow::kScalesAt);
+      cuda::cp_async(to + lane % 8 * PackedRow::kRopeAt + PackedRow::kScalesAt, scales, row >= kBadRow);
+      if (row < kBadRow) cuda::prefetch_l2(scales + 128);
     }
+    cuda::cp_async_commit();
   }
 
   // Lane 8j + r takes the j-th 16 values of row r in each of the group's atoms.
-  __device__ __forceinline__ void widen(uint8_t* group) const {
+  __device__ __forceinline__ void widen(int group, uint8_t* atoms) const {
     constexpr int kAtoms = kDim / 64, kAhead = 2;
-    const auto chunk = [&](int atom, int odd) {
-      return reinterpret_cast<uint4*>(group + atom * kAtomBytes + cuda::swizzled(lane, lane / 8 * 2 + odd));
-    };
-    const auto scales = std::bit_cast<std::array<float, 4>>(
-        *reinterpret_cast<const float4*>(group + cuda::swizzled(lane, kScalesChunk)));
+    const uint8_t* const row = packed_row(group, lane % 8);
+    const auto scales =
+        std::bit_cast<std::array<float, 4>>(*reinterpret_cast<const float4*>(row + PackedRow::kScalesAt));
     uint4 codes[kAtoms];
-    __syncwarp();
 #pragma unroll
     for (int atom = -kAhead; atom < kAtoms; ++atom) {
-      if (atom + kAhead < kAtoms) codes[atom + kAhead] = *chunk(atom + kAhead, (atom + kAhead) % 2);
+      if (atom + kAhead < kAtoms)
+        codes[atom + kAhead] = reinterpret_cast<const uint4*>(row)[4 * (atom + kAhead) + lane / 8];
       if (atom < 0) continue;
-      const auto pair = [&](uint32_t word) {
-        const float2 x = cuda::unpack(DType::f16, cuda::widen_e4m3(word));
+      const auto scaled = [&](uint32_t halves) {
+        const float2 x = cuda::unpack(DType::f16, halves);
         return cuda::pack(DType::bf16, x.x * scales[atom / 2], x.y * scales[atom / 2]);
       };
-      const uint4 x = codes[atom];
-      *chunk(atom, 0) = {pair(x.x), pair(x.x >> 16), pair(x.y), pair(x.y >> 16)};
-      *chunk(atom, 1) = {pair(x.z), pair(x.z >> 16), pair(x.w), pair(x.w >> 16)};
+      const auto store = [&](int odd, uint32_t low, uint32_t high) {
+        const uint4 x = cuda::widen_e4m3_to<DType::f16>(low, high);
+        *reinterpret_cast<uint4*>(atoms + atom * kAtomBytes + cuda::swizzled(lane, lane / 8 * 2 + odd)) = {
+            scaled(x.x), scaled(x.y), scaled(x.z), scaled(x.w)};
+      };
+      store(0, codes[atom].x, codes[atom].y), store(1, codes[atom].z, codes[atom].w);
     }
   }
 };

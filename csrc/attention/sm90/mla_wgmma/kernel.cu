@@ -22,7 +22,8 @@
 //   kRegistersBarrier The warps that take more registers have them.
 //
 // Shared memory: 2 RoPE buffers of 8 KB and 3 KB of state. With TMA, 3 stages of 64 KB leave only 16 KB for
-// q, which is why the rest of it is in registers. Gathering has 2 stages, and 40 KB of q.
+// q, which is why the rest of it is in registers. Gathering has 2 stages, 40 KB of q,
+// and 33 KB of packed rows.
 #include "attention/common/prefetch_slots.cuh"
 #include "attention/sm90/mla_wgmma/consumer.cuh"
 #include "attention/sm90/mla_wgmma/gather_producer.cuh"
