@@ -6,7 +6,7 @@
 namespace fi::attention {
 
 // The cp.async kernels' limits: stages in a pipeline, and shared memory besides the stages.
-constexpr int kMaxStages = 8, kMaxStaticSharedBytes = 20 << 10;
+constexpr int kMaxStages = 8, kMaxStaticSharedBytes = 21 << 10;
 
 constexpr int kPrefetchWarps = 4;  // Of each CTA.
 
