@@ -1,5 +1,6 @@
 """The inference kernels of an LLM server as PyTorch ops. Importing this defines `torch.ops.fi`."""
 
+from . import _value_errors
 from .attention import mla_decode, paged_decode, paged_prefill, ragged_prefill
 from .cache import append_cache, append_kv, append_packed, rope_append_kv
 from .comm import Communicator
@@ -13,6 +14,8 @@ from .topk import topk, topk_sigmoid, topk_softmax, topk_sqrt_softplus
 from .tuning import autotune
 from .version import __version__
 from .workspace import Workspace
+
+_value_errors.restore()
 
 __all__ = [
     "Communicator",

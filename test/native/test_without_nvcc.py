@@ -28,5 +28,8 @@ def test_it_says_how_to_rebuild(tmp_path):
     # A fake tensor claims to be on a GPU on any machine, and redispatching takes it to the kernel.
     with FakeTensorMode():
         x = torch.empty(3, device="cuda")
-    with pytest.raises(ValueError, match=r"start: x is on a GPU, .* built without nvcc.* install"):
+    # The package does not know this op, so the kind of error is whatever this torch makes of it.
+    with pytest.raises(
+        (ValueError, RuntimeError), match=r"start: x is on a GPU, .* built without nvcc.* install"
+    ):
         start.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), x)
