@@ -46,6 +46,13 @@ def check_traced_writes(schema: torch.FunctionSchema, args: tuple[Any, ...], kwa
                 "interleave in one storage, which torch.compile would write in the wrong place; pass in the "
                 "tensor that they are views of, and cut them there"
             )
+        # Inductor copies the second of them, and before torch 2.13 it counts that one's offset twice.
+        if torch.__version__ < "2.13" and _is_offset_in_storage_of(written[b], written[a]):
+            raise ValueError(
+                f"{schema.name.removeprefix('fi::')}: {a} and {b} are inputs of the compiled function that "
+                f"share a storage, and torch.compile before 2.13 would read {b} from the wrong place; pass "
+                "in the tensor that they are views of, and cut them there"
+            )
 
 
 def _written(
@@ -57,6 +64,12 @@ def _written(
 
 def _is_graph_input(x: FakeTensor) -> bool:
     return any(tracked.fake is x for tracked in getattr(x.fake_mode.shape_env, "tracked_fakes", None) or ())
+
+
+def _is_offset_in_storage_of(x: Tensor, other: Tensor) -> bool:
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return x.untyped_storage() is other.untyped_storage() and guard_or_false(x.storage_offset() != 0)
 
 
 def _interleave(a: Tensor, b: Tensor) -> bool:

@@ -70,7 +70,12 @@ def test_k_and_v_of_one_pool_are_right_or_refused(dynamic, device):
     torch.compiler.reset()
     for run, pool in (compiled, actual), (lambda function: function, expected):
         run(cut_and_append)(pool)
-        run(append)(pool[2, 1], pool[2, 2])
+        if run is compiled and torch.__version__ < "2.13":
+            with pytest.raises(Exception, match=r"kv_cache and v_cache are inputs .* share a storage"):
+                run(append)(pool[2, 1], pool[2, 2])
+            append(pool[2, 1], pool[2, 2])
+        else:
+            run(append)(pool[2, 1], pool[2, 2])
     assert torch.equal(actual, expected)
 
 
