@@ -200,8 +200,15 @@ def topk(
     Returns:
         Values in x's dtype and int32 ids, both `[..., k]`.
     """
-    options = {"sorted": sorted, "lengths": lengths, "starts": starts, "with_values": with_values}
-    options |= {"block_tables": block_tables, "page_size": page_size, "requests": requests}
+    options: dict[str, Any] = {
+        "sorted": sorted,
+        "lengths": lengths,
+        "block_tables": block_tables,
+        "page_size": page_size,
+        "requests": requests,
+        "starts": starts,
+        "with_values": with_values,
+    }
     try:
         if values is None and ids is None:
             return torch.ops.fi.topk.default(x, k, **options)

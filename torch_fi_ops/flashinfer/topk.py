@@ -102,8 +102,15 @@ def top_k_page_table_transform(
             check_result(op, name, result, (len(input), k), input.device)
 
     if page_table_row_starts is None and out_raw_indices is None and tie_break != TopKTieBreak.LARGE:
-        paging = {"block_tables": src_page_table, "page_size": page_size, "requests": row_to_batch}
-        return _select_ids(input, k, lengths=lengths, **paging, ids=out)[1]
+        return _select_ids(
+            input,
+            k,
+            lengths=lengths,
+            block_tables=src_page_table,
+            page_size=page_size,
+            requests=row_to_batch,
+            ids=out,
+        )[1]
 
     ids = _window_ids(input, k, lengths, row_starts, tie_break)
     requests = torch.arange(len(input), device=input.device) if row_to_batch is None else row_to_batch
