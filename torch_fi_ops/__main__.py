@@ -53,6 +53,7 @@ def main() -> int:
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
         devices[f"cuda:{index}"] = f"{gpu.name}, compute capability {gpu.major}.{gpu.minor}"
+        print(f"Code on cuda:{index}: {_library.loaded_code(index)}")
     failed = False
     for device, description in devices.items():
         failures = _failures(device)

@@ -25,6 +25,15 @@ def architectures() -> str:
     return function().decode()
 
 
+def loaded_code(device: int) -> str:
+    """The code that this GPU runs and the features that it uses, or the reason that it runs none."""
+    if not architectures():
+        return "none, since the build has CPU kernels only"
+    function = ctypes.CDLL(str(_PATH)).fi_loaded_code
+    function.restype = ctypes.c_char_p
+    return function(device).decode()
+
+
 def writes_only(*args: Any, **kwargs: Any) -> None:
     """The fake of an op that returns nothing."""
 

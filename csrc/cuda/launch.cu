@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "cuda/features.h"
 #include "cuda/tma.h"
 
 namespace fi::cuda {
@@ -66,6 +67,16 @@ class DeviceGuard {
   bool switched_;
 };
 
+// Never launched. It is built for the same targets as the kernels that every GPU runs.
+__global__ void probe_kernel() {}
+
+LoadedCode loaded_code(int device) {
+  const DeviceGuard guard(device);
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, probe_kernel));
+  return {attributes.ptxVersion, attributes.binaryVersion, kWithHopper};
+}
+
 // Unlike cudaFuncSetAttribute, this holds for every context on the device.
 void prepare(const void* function, int device) {
   cudaFuncAttributes attributes;
@@ -87,15 +98,11 @@ const DeviceCaps& device_caps(int device) {
   static std::once_flag looked_up[kMaxDevices];
   if (device >= kMaxDevices) throw std::invalid_argument("torch_fi_ops: only the first 64 GPUs can be used");
   std::call_once(looked_up[device], [&] {
-    const bool hopper = kWithHopper && attribute(cudaDevAttrComputeCapabilityMajor, device) == 9;
-    known[device] = {
-        attribute(cudaDevAttrMultiProcessorCount, device),
-        attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device),
-        hopper ? attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) : kPortableSharedBytes,
-        attribute(cudaDevAttrL2CacheSize, device),
-        hopper,
-        hopper,
-        hopper};
+    known[device] = caps_of({attribute(cudaDevAttrMultiProcessorCount, device),
+                             attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device),
+                             attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+                             attribute(cudaDevAttrL2CacheSize, device)},
+                            loaded_code(device));
   });
   return known[device];
 }
@@ -135,6 +142,26 @@ void launch_kernel(const void* kernel, std::atomic<uint64_t>& prepared, const Gr
   const cudaLaunchConfig_t config{dim3(grid.blocks),        dim3(grid.threads), size_t(grid.shared_bytes),
                                   cudaStream_t(gpu.stream), attributes,         grid.cluster > 1 ? 2u : 1u};
   check(cudaLaunchKernelExC(&config, kernel, arguments));
+}
+
+// For `python -m torch_fi_ops`: the code that a GPU runs and its features, or the reason that it runs none.
+extern "C" __attribute__((visibility("default"))) const char* fi_loaded_code(int device) {
+  static thread_local std::string text;
+  try {
+    const DeviceCaps& caps = device_caps(device);
+    const LoadedCode code = loaded_code(device);
+    const auto feature = [](const char* name, bool on) {
+      return std::string(", ") + name + (on ? " on" : " off");
+    };
+    const char* suffix = caps.wgmma ? "a" : "";
+    text = "sm_" + std::to_string(code.binary) + suffix + " from compute_" + std::to_string(code.ptx) +
+           suffix + ": " + std::to_string(caps.shared_per_block >> 10) + " KB of shared memory" +
+           feature("PDL", caps.pdl) + feature("clusters", caps.clusters) +
+           feature("TMA and wgmma", caps.wgmma);
+  } catch (const std::exception& error) {
+    text = error.what();
+  }
+  return text.c_str();
 }
 
 }  // namespace fi::cuda
