@@ -1,4 +1,4 @@
-"""`paged_prefill` and `ragged_prefill`, beside FlashAttention-3 and cuDNN."""
+"""`paged_prefill` and `ragged_prefill`, beside FlashAttention-2 and -3 and cuDNN."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,12 +1,15 @@
 """The prefill peers. Whatever they can plan is planned here, outside the timed graph."""
 
+import math
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.case import Contestant
+from benchmarks.decode import Inputs
 from benchmarks.peers import keeping_results, versions
 from benchmarks.peers.decode import FP8_MATH_TOLERANCE
 from benchmarks.peers.fa3 import planned
@@ -37,6 +40,46 @@ def fa3(case: Prefill, num_splits: int) -> Contestant:
     return Contestant(launches, partial(case.check, tolerance=FP8_MATH_TOLERANCE) if is_fp8 else case.check)
 
 
+def fa2(case: Prefill) -> Contestant:
+    """FlashAttention-2, through the op behind torch's flash SDPA, which also takes ragged batches.
+
+    It has no pages and no sinks, so it gets its keys in order and the check adds the sinks. Neither is timed,
+    which favours it. V is padded to the keys' head size.
+    """
+    if case.kv_dtype.itemsize == 1:
+        raise NotImplementedError("it takes no FP8")
+    uniform = len({*zip(case.q_lens, case.lengths, strict=True)}) == 1
+
+    def in_order(cache: torch.Tensor) -> torch.Tensor:
+        if case.block_tables is None:
+            return cache
+        rows = zip(case.block_tables, case.lengths, strict=True)
+        return torch.cat(
+            [cache[pages[: math.ceil(n / cache.shape[1])]].flatten(0, 1)[:n] for pages, n in rows]
+        )
+
+    def bind(s: Inputs) -> partial[Any]:
+        qkv = s.q, in_order(s.k_cache), F.pad(in_order(s.v_cache), (0, case.head_dim - case.value_dim))
+        return partial(
+            torch.ops.aten._flash_attention_forward,
+            *(x.unflatten(0, (len(case.lengths), -1)) if uniform else x for x in qkv),
+            *((None, None) if uniform else (case.cu_seqlens_q, case.cu_seqlens_k)),
+            max(case.q_lens),
+            max(case.lengths),
+            dropout_p=0.0,
+            is_causal=True,
+            return_debug_mask=False,
+            window_size_left=case.window_left if case.window_left >= 0 else None,
+        )
+
+    def check(returned: tuple[torch.Tensor, ...]) -> None:
+        out, lse = returned[0].flatten(0, -3)[..., : case.value_dim], returned[1].mT.flatten(0, -2)
+        case.sets[0].out.copy_(out if case.sinks is None else out * (lse - case.sinks).sigmoid()[..., None])
+        case.check()
+
+    return Contestant(keeping_results([with_own_indices(bind(s)) for s in case.sets]), check)
+
+
 def cudnn(case: Prefill) -> Contestant:
     """cuDNN's attention, through `scaled_dot_product_attention`."""
     plain = case.block_tables is None and case.sinks is None and case.window_left < 0
@@ -61,4 +104,9 @@ def cudnn(case: Prefill) -> Contestant:
     return Contestant(keeping_results([partial(attend, s.q, s.k_cache, s.v_cache) for s in case.sets]), check)
 
 
-PEERS = {"fa3": partial(fa3, num_splits=0), "fa3_whole": partial(fa3, num_splits=1), "cudnn": cudnn}
+PEERS = {
+    "fa3": partial(fa3, num_splits=0),
+    "fa3_whole": partial(fa3, num_splits=1),
+    "fa2": fa2,
+    "cudnn": cudnn,
+}
