@@ -1,26 +1,16 @@
-// Prints the kernel, tiles and grid that some calls get on four GPUs. Then checks that random calls' launches
+// Prints the kernel, tiles and grid that some calls get on five GPUs. Then checks that random calls' launches
 // fit.
 #include <cstdio>
 
 #include "attention/host/choose.cpp"
 #include "attention/host/choose_mla.cpp"
+#include "gpus.h"
 #include "trials.h"
 
 using namespace fi;
 using namespace fi::attention;
 
 namespace {
-
-// As `cuda::device_caps` describes them to the default build, which has portable code for all but the H100.
-const struct {
-  const char* name;
-  DeviceCaps caps;
-} kGpus[] = {
-    {"H100", {132, 228 << 10, 227 << 10, 50 << 20, true, true, true}},
-    {"A100", {108, 164 << 10, kPortableSharedBytes, 40 << 20}},
-    {"L4", {58, 100 << 10, kPortableSharedBytes, 48 << 20}},
-    {"B200", {148, 228 << 10, kPortableSharedBytes, 126 << 20}},
-};
 
 Params call(int batch, int q_len, int keys, int kv_heads, int group, int dim, DType cache = DType::bf16) {
   Params p{};
@@ -39,7 +29,7 @@ void print(const char* name, const Params& p) {
   std::printf("%s\n", name);
   for (const auto& [gpu, caps] : kGpus) {
     const Launch l = choose(p, caps);
-    const char* kernels[] = {"decode", "mla_mma", "mla_wgmma", "prefill"};
+    const char* kernels[] = {"decode", "mla_mma", "mla_wgmma", "prefill", "mma_prefill"};
     std::printf("  %-4s %s, %d x %d rows by %d keys, %d CTAs", gpu, kernels[int(l.kernel)],
                 l.tiling.team_size.value << l.tiling.tiles_log2, 1 << l.tiling.rows_log2,
                 1 << l.tiling.keys_log2, l.blocks());
@@ -49,9 +39,13 @@ void print(const char* name, const Params& p) {
 
 void check_fits(const Params& p, const DeviceCaps& caps) {
   const Launch l = choose(p, caps);
-  CHECK(l.blocks() >= 1 && l.blocks() <= kMaxBlocks && l.counters.items % 4 == 0);
+  // The limit is the residency check's, which mma_prefill does without.
+  CHECK(l.blocks() <= kMaxBlocks || l.kernel == Kernel::mma_prefill);
+  CHECK(l.blocks() >= 1 && l.counters.items % 4 == 0);
   CHECK(Counters::size(l.partial_slots(), l.counters.items) <= max_counters(caps));
-  CHECK(caps.wgmma || l.kernel == Kernel::decode || l.kernel == Kernel::mla_mma);
+  CHECK(l.kernel == Kernel::decode || l.kernel == Kernel::mla_mma ||
+        caps.wgmma != (l.kernel == Kernel::mma_prefill));
+  if (l.kernel == Kernel::mma_prefill) CHECK(l.shared_bytes + 1024 <= kPortableSharedBytes);
   if (l.kernel == Kernel::decode || l.kernel == Kernel::mla_mma) {
     CHECK(l.stages >= 1 && l.stages <= kMaxStages && l.lookup_steps >= 1);
     CHECK(l.shared_bytes + kMaxStaticSharedBytes <= caps.shared_per_block);
@@ -89,6 +83,6 @@ int main() {
     if (!latent && draw(0, 3) == 0) p.window_left = draw_up_to_bits(10);
     p.tactic = Tactic::of(draw(0, 1) * draw(0, Tactic::kCount - 1));
     if ((p.batch_invariant = draw(0, 2) == 0)) p.tactic.shape = Tactic::Shape::chosen;
-    check_fits(p, kGpus[draw(0, 3)].caps);
+    check_fits(p, kGpus[draw(0, std::size(kGpus) - 1)].caps);
   }
 }

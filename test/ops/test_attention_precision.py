@@ -11,7 +11,6 @@ from cases import MLA_DECODE, PAGED_DECODE, PAGED_PREFILL
 from cases.mla import WGMMA
 
 import torch_fi_ops as fi
-from torch_fi_ops._library import architectures
 
 # Each has 64 query rows in all, over one KV head.
 KERNELS = {
@@ -130,7 +129,6 @@ def test_keys_16_nats_below_a_sink_token_count_over_an_fp8_cache(kernel, length,
 @pytest.mark.parametrize("window_left", [-1, 300])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 def test_an_invariant_prefill_gives_a_token_the_same_bits_in_any_chunk(window_left, dtype):
-    """Only the wgmma kernel promises that. The portable one is checked against its own rounding."""
     values = PAGED_PREFILL.make(q_lens=[1500], lens=[1500], dim=128, dtype=dtype, scale=0.5)
     q, *cache = (values[name].cuda() for name in ("q", "k_cache", "v_cache", "block_tables"))
 
@@ -140,9 +138,7 @@ def test_an_invariant_prefill_gives_a_token_the_same_bits_in_any_chunk(window_le
         return fi.paged_prefill(q[start:end], *cache, lens, bounds, end - start, **options)
 
     chunks = torch.cat([attend(*span) for span in pairwise([0, 333, 1001, 1002, 1499, 1500])])
-    exact = "sm_90a" in architectures() and torch.cuda.get_device_capability() == (9, 0)
-    tolerance = 0 if exact else 8 * torch.finfo(dtype).eps
-    torch.testing.assert_close(chunks, attend(0, 1500), rtol=0, atol=tolerance)
+    assert torch.equal(chunks, attend(0, 1500))
 
 
 def test_a_wide_fp32_score_is_rounded_once():

@@ -3,6 +3,7 @@
 #include "attention/host/choose.h"
 
 #include "attention/host/choose_common.h"
+#include "attention/host/choose_mma_prefill.h"
 #include "attention/schedule/work_tiles.h"
 
 namespace fi::attention {
@@ -69,8 +70,8 @@ bool suits_prefill(const Params& p, const DeviceCaps& caps) {
   // From 17 rows on, the decode kernel reads the keys twice. That loses once TMA can copy them and there are
   // work tiles enough for every SM (78 against 146, and 35 against 49).
   const int rows = query_rows(p);
-  const bool is_wide = p.cache_dtype == p.dtype && p.page_size.value % 8 == 0 && p.head_dim <= 256 &&
-                       int64_t{p.batch} * p.kv_heads >= 2 * max_blocks(caps);
+  const bool is_wide = caps.wgmma && p.cache_dtype == p.dtype && p.page_size.value % 8 == 0 &&
+                       p.head_dim <= 256 && int64_t{p.batch} * p.kv_heads >= 2 * max_blocks(caps);
   const bool pays = rows > (is_wide ? 16 : 32) && !is_little_work(p);
   // A batch-invariant call must not choose by `max_q_len`, which the other requests have a say in. Beyond a
   // tile of rows, the decode kernel is too slow to be worth the tuner's trial.
@@ -109,6 +110,8 @@ void choose_prefetch(const Params& p, Launch& l) {
 }  // namespace
 
 Launch choose(const Params& p, const DeviceCaps& caps) {
+  if (!caps.wgmma && !p.latent && suits_prefill(p, caps) && mma_prefill::shape_of(p) >= 0)
+    return mma_prefill::choose(p, caps);
   const auto dense = caps.wgmma && suits_prefill(p, caps) ? choose_prefill : choose_decode;
   Launch l = (p.latent ? choose_mla : dense)(p, caps);
   choose_prefetch(p, l);

@@ -8,7 +8,7 @@
 
 namespace fi::attention {
 
-enum class Kernel : uint8_t { decode, mla_mma, mla_wgmma, prefill };
+enum class Kernel : uint8_t { decode, mla_mma, mla_wgmma, prefill, mma_prefill };
 
 // A kernel's second parameter.
 struct Launch {
@@ -58,6 +58,8 @@ void launch_mla_mma(const Params& p, const Launch& l, Gpu gpu);
 void launch_mla_wgmma(const Params& p, const Launch& l, Gpu gpu);
 template <DType kType>
 void launch_prefill(const Params& p, const Launch& l, Gpu gpu);
+template <DType kType>
+void launch_mma_prefill(const Params& p, const Launch& l, Gpu gpu);
 
 // Calls `f<value>()`. `value` must be one of `kValues`.
 template <auto... kValues, class T, class F>

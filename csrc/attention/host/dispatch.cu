@@ -19,6 +19,11 @@ void attend_cuda(const Params& p, const std::function<uint32_t*(int64_t)>& count
                                                : launch_prefill<DType::bf16>)(p, l, gpu);
     }
   }
+#ifdef FI_WITH_PORTABLE
+  if (l.kernel == Kernel::mma_prefill)
+    return (p.dtype == DType::f16 ? launch_mma_prefill<DType::f16> : launch_mma_prefill<DType::bf16>)(p, l,
+                                                                                                      gpu);
+#endif
   static_switch<DType::f16, DType::bf16, DType::e4m3>(
       p.cache_dtype, [&]<DType kCache> { launch_decode<kCache>(p, l, gpu); });
 }

@@ -1,0 +1,3 @@
+#include "attention/sm80/prefill/kernel.cuh"
+
+template void fi::attention::launch_mma_prefill<fi::DType::f16>(const Params&, const Launch&, Gpu);
