@@ -85,4 +85,6 @@ void route_cpu(const RouteParams& p);
 void route_cuda(const RouteParams& p, Gpu gpu);
 void select_cpu(const SelectParams& p);
 void select_cuda(const SelectParams& p, Gpu gpu);
+void select_unsorted_cuda(const SelectParams& p, Gpu gpu);  // `select_cuda` calls this where it is faster.
+
 }  // namespace fi::topk

@@ -1,6 +1,6 @@
-// topk. A long row is cut into chunks, and the k best values all lie in the k chunks with the best maxima.
-// So a cluster streams the row once for the maxima, and its first block picks the best chunks and then
-// the best values in those. Neither list's length depends on the data.
+// topk, but for what unsorted.cu takes. A long row is cut into chunks, and the k best values all lie in the k
+// chunks with the best maxima. So a cluster streams the row once for the maxima, and its first block picks
+// the best chunks and then the best values in those. Neither list's length depends on the data.
 #include "cuda/cluster.cuh"
 #include "cuda/launch.h"
 #include "cuda/memory.cuh"
@@ -263,6 +263,13 @@ void launch_long_rows(const SelectParams& p, Gpu gpu) {
   cuda::launch<long_rows_kernel<kType>>(grid, gpu, p, layout);
 }
 
+// Chunks save a second pass over a long row. That is worth their steps, which one block takes, only if there
+// are many rows and few of their values win. Given lengths, a wide row may well be short.
+bool chunks_pay(const SelectParams& p, const DeviceCaps& device) {
+  const bool few_rows = device.clusters && 8 * p.rows <= device.multiprocessors;
+  return !few_rows && p.columns > greater(128 * p.k, 8192) && !(p.per_row[kLengths].data && p.k >= 512);
+}
+
 }  // namespace
 
 void select_cuda(const SelectParams& p, Gpu gpu) {
@@ -272,6 +279,7 @@ void select_cuda(const SelectParams& p, Gpu gpu) {
           {ceil_div<int64_t>(p.rows, kWarpsPerBlock), 32 * kWarpsPerBlock}, gpu, p);
     });
   }
+  if (!p.sorted && !chunks_pay(p, cuda::device_caps(gpu.index))) return select_unsorted_cuda(p, gpu);
   if (p.dtype == DType::f16) return launch_long_rows<DType::f16>(p, gpu);
   if (p.dtype == DType::bf16) return launch_long_rows<DType::bf16>(p, gpu);
   launch_long_rows<DType::f32>(p, gpu);

@@ -60,6 +60,50 @@ def test_long_rows(rows, columns, k, dtype, device):
     check_shape(rows, columns, k, dtype, device)
 
 
+# Rows whose k-th value a histogram over a sample's range does not find, so that a GPU counts several times.
+UNEVEN = {
+    "heavy tails": lambda noise: (8 * noise).exp(),
+    "a few values": torch.round,
+    "mostly 0": lambda noise: (noise - 2).relu(),
+    "subnormal": lambda noise: noise * 1e-41,
+    "overflowing": lambda noise: noise * 2e38,
+    "NaN and inf": lambda noise: noise.masked_fill(noise > 0, math.inf).masked_fill(noise > 2.5, math.nan),
+    "a finite mask": lambda noise: noise.masked_fill(noise < 0, -3e38),
+    "neighbours under outliers": lambda noise: torch.where(noise < 2.8, 1 + noise * 1e-7, 1e30),
+}
+
+
+# On an H100: a block to a row, blocks that each take the whole row, clusters of 4 and 8, and rows of more
+# tiles than a block has warps, or than its shared memory holds.
+@pytest.mark.parametrize(
+    ("copies", "columns", "k"),
+    [
+        (70, 2300, 2048),
+        pytest.param(1, 8000, 2048, marks=pytest.mark.sanitize),
+        pytest.param(1, 12000, 512, marks=pytest.mark.sanitize),
+        (1, 70001, 4096),
+        (17, 20000, 2048),
+        (17, 70001, 2048),
+    ],
+)
+def test_unsorted_rows_with_uneven_values(copies, columns, k, device):
+    noise = torch.randn(columns, generator=torch.Generator().manual_seed(0))
+    x = torch.stack([pattern(noise) for pattern in UNEVEN.values()]).repeat(
+        1 if device == "cpu" else copies, 1
+    )
+    QuickCall({"x": x, "k": k, "sorted": False}, device, layout="odd").run().check()
+
+
+@pytest.mark.parametrize("with_values", [True, False])
+@pytest.mark.parametrize("rows", [1, 10])
+def test_short_rows_in_a_wide_buffer(rows, with_values, device):
+    """The launch is sized for the width. The lengths decide how many of its blocks and warps take part."""
+    values = TOPK.make(batch=rows, columns=163840, k=2048, block_tables=torch.int32, page_size=64)
+    values |= {"sorted": False, "with_values": with_values}
+    for lengths in torch.tensor([0, 1, 2048, 2049, 3000, 8192, 8193, 17000, 70000, 163840]).split(rows):
+        QuickCall(values | {"lengths": lengths}, device).run().check()
+
+
 @every_dtype
 def test_every_pattern_in_a_vocabulary(dtype, device):
     values = TOPK.make(batch=len(PATTERNS), columns=131072, k=50, dtype=dtype, patterns=list(PATTERNS))
@@ -68,10 +112,10 @@ def test_every_pattern_in_a_vocabulary(dtype, device):
 
 @pytest.mark.sanitize
 @every_dtype
-@pytest.mark.parametrize(("columns", "k"), [(61, 8), (1201, 40)])
+@pytest.mark.parametrize(("columns", "k"), [(61, 8), (1201, 40), (2049, 1023)])
 def test_every_start_and_the_lengths_around_k(columns, k, dtype, device):
     """Dense rows of an odd size start at each place in a vector of 16 bytes."""
-    values = TOPK.make(batch=8 * 9, columns=columns, k=k, dtype=dtype)
+    values = TOPK.make(batch=8 * 9, columns=columns, k=k, dtype=dtype, sorted=k < 100)
     lengths = torch.tensor([0, 1, 2, k - 1, k, k + 1, k + 9, columns - 1, columns]).repeat(8)
     values["x"].masked_fill_(torch.arange(columns) >= lengths[:, None], math.nan)
     Call(TOPK, values | {"lengths": lengths}, device).run().check()
@@ -122,7 +166,7 @@ def test_ids_come_back_as_slots(device):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("columns", "k"), [(100, 8), (100, 40), (9000, 2048)])
+@pytest.mark.parametrize(("columns", "k"), [(100, 8), (100, 40), (2052, 2048), (9000, 2048)])
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
@@ -136,7 +180,7 @@ def test_ids_come_back_as_slots(device):
     ],
 )
 def test_bad_starts_and_paging(name, value, message, columns, k, device):
-    values = TOPK.make(columns=columns, k=k, block_tables=torch.int64, page_size=4)
+    values = TOPK.make(columns=columns, k=k, block_tables=torch.int64, page_size=4, sorted=k < 100)
     values["block_tables"] = values["block_tables"][:, :-1].clone()
     values |= {
         "lengths": torch.full((3,), columns - 4),
