@@ -123,7 +123,7 @@ def select(queries: Queries, k_cache: Tensor, batch: Any, slots: Tensor) -> None
             block_tables=batch.block_table,
             page_size=batch.block_size,
             requests=part.requests,
-            values=scores.new_empty(len(scores), k),
+            with_values=False,
             ids=slots[begin : begin + len(scores), :k],
         )
         del scores  # The next part reuses its memory.
