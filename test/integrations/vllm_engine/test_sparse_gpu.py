@@ -1,5 +1,6 @@
 """On a GPU, vLLM serves DeepSeek V3.2 and GLM-5 as close to fp32 as transformers gets in bf16."""
 
+import contextlib
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -29,6 +30,7 @@ RUNS = {
     "packed": ("deepseek_v32", SIZES, {"kv_cache_dtype": "fp8_ds_mla"}),
     "packed-mtp": ("deepseek_v32", SIZES, {"kv_cache_dtype": "fp8"} | MTP),
     "glm-mtp": ("glm_moe_dsa", GLM, MTP),
+    "warmed-up": ("deepseek_v32", SIZES, {"kernel_config": {"enable_jit_warmup": True}}),
 }
 # Chunks beside decodes; prompts within the top-k, which are expanded, some after a context; prefix hits.
 BATCHES = [random_prompts(1500, 3, 40, 700, 17, 260, 129), random_prompts(150, 200, 250, seed=1)]
@@ -46,13 +48,15 @@ def serve(folder, options):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    with ProcessPoolExecutor(len(RUNS), multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+    """Each engine has a pool of its own, which it alone breaks if it dies."""
+    with contextlib.ExitStack() as pools:
         started = {}
         for name, (model_type, sizes, options) in RUNS.items():
             folder = tmp_path_factory.mktemp(name)
             model = checkpoint(folder, model_type, **sizes)
             if "speculative_config" in options:
                 add_mtp_layer(folder, model)
+            pool = pools.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
             started[name] = model, pool.submit(serve, folder, options)
         yield started
 
