@@ -73,12 +73,15 @@ def test_logprobs_agree_with_transformers(runs, name):
     served, metrics = runs[name][1].result()
     # The root mean square over the vocabulary, for each request and step.
     ours, error, sparsity = ((x - exact).square().mean(-1).sqrt() for x in (served, rounded, dense))
+    # Past the top-k, rounding swaps a few keys at its edge, which would hide any error in the other requests.
+    long = torch.tensor([len(prompt) + STEPS > SIZES["index_topk"] for prompt in prompts])
     for label, x in {"ours": ours, "transformers in bf16": error, "dense attention": sparsity}.items():
-        print(f"{name} {label}: mean {x.mean():.4f}, max {x.max():.4f}, by request", x.mean(1))
-    assert ours.mean() <= 1.25 * error.mean() and ours.max() <= 2 * error.max()
-    # Rounding swaps a few keys at the edge of the top-k. The bound is well below what the selection changes.
-    long = torch.tensor([len(prompt) > 2 * SIZES["index_topk"] for prompt in prompts])
-    assert ours[long].mean() <= 1.25 * error[long].mean() < sparsity[long].mean() / 2
+        print(f"{name} {label}: mean {x[~long].mean():.4f} within the top-k, {x[long].mean():.4f} past it")
+        print(f"  by request {x.mean(1).tolist()}, max {x[~long].max():.4f} and {x[long].max():.4f}")
+    for requests in (~long, long):
+        assert ours[requests].mean() <= 1.25 * error[requests].mean()
+        assert ours[requests].max() <= 2 * error[requests].max()
+    assert 1.25 * error[long].mean() < sparsity[long].mean() / 2
     assert metrics["vllm:prefix_cache_hits"] > 2000
     if "speculative_config" in options:
         assert metrics["vllm:spec_decode_num_accepted_tokens"] > len(prompts) * STEPS / 3
