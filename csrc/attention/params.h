@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "attention/host/tactic.h"
-#include "core/views.h"
+#include "core/index_words.h"
 
 namespace fi::attention {
 
@@ -82,31 +82,6 @@ struct Request {
   Fault fault;
 
   bool operator==(const Request&) const = default;
-};
-
-// An int32 or int64 of an index tensor. It stays in two words, as loaded, so that nothing waits for the load
-// early.
-struct IndexWords {
-  int low = 0, high = 0;
-
-  // Reads element `i` if it is `wanted`. The GPU reads L2, so a look ahead of the PDL wait leaves no stale
-  // line in L1.
-  FI_HD IndexWords& load(const Indices& from, unsigned i, bool wanted) {
-    const auto* words = reinterpret_cast<const int*>(from.data + i * from.stride);
-#ifdef __CUDA_ARCH__
-    asm volatile(
-        "{ .reg .pred p, q; setp.ne.u32 p, %3, 0; setp.ne.and.u32 q, %4, 0, p;"
-        "@p ld.global.cg.u32 %0, [%2]; @q ld.global.cg.u32 %1, [%2 + 4]; }"
-        : "+r"(low), "+r"(high)
-        : "l"(words), "r"(int{wanted}), "r"(int{from.wide}));
-#else
-    if (wanted) low = words[0], high = from.wide ? words[1] : 0;
-#endif
-    return *this;
-  }
-  FI_HD int saturated(const Indices& from) const {
-    return from.wide && high != low >> 31 ? high >> 31 ^ INT32_MAX : low;
-  }
 };
 
 // What the caller's tensors say of one request.

@@ -34,9 +34,6 @@ constexpr int kMmaRows = 16, kMmaKeys = 32, kWgmmaRows = 64, kWgmmaKeys = 64;
 inline int padded_value_dim(const Params& p) {
   return p.value_dim <= 256 && p.head_dim <= 256 + kRopeDim ? 256 : 512;
 }
-// Widening FP8 keeps mla_mma's consumers too busy for the memory, so its CTAs are then small enough for two
-// to share an SM.
-constexpr int producer_warps(DType cache) { return size_of(cache) == 1 ? 2 : 4; }
 constexpr int row_bytes(DType cache, int value_dim) {
   return cache == DType::u8 ? PackedRow::kBytes : (value_dim + kRopeDim) * size_of(cache);
 }

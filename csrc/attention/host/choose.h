@@ -35,6 +35,7 @@ struct Launch {
 
   // The cp.async kernels.
   int stages, shared_bytes;
+  bool pairs_up;      // mla_mma: two CTAs share an SM.
   int lookup_steps;   // The steps whose pages lie within 32 entries of the table.
   int release_steps;  // The next kernel may start when this few are left to load.
   // A batch-invariant CTA's running sums lie at this offset in its dynamic shared memory, or if it is

@@ -31,7 +31,9 @@ inline int aligned_grid(int64_t units, int least, int most) {
 inline void choose_teams(const Params& p, int64_t units, int max_teams, int64_t short_teams, Launch& l) {
   // Three quarters of an H100's SMs saturate its memory, but the tensor cores need nearly all.
   const int least = ceil_div(max_teams * (l.kernel == Kernel::mla_wgmma ? 15 : 12), 16);
-  const int all = aligned_grid(units, least, max_teams), few = lesser<int64_t>(all, short_teams);
+  // With many units to a team, the few that are split cost less than an idle SM does.
+  const int all = p.latent && units > 8 * max_teams ? max_teams : aligned_grid(units, least, max_teams),
+            few = lesser<int64_t>(all, short_teams);
   const bool may_be_long = units * l.tiling.max_steps(p) >= l.tiling.long_range * all;
   l.teams = Divisor(p.tactic.blocks(may_be_long ? all : few, max_teams));
   l.tiling.short_ranges = p.tactic.blocks(few, max_teams);

@@ -10,13 +10,14 @@ Launch choose_mla_mma(const Params& p, const DeviceCaps& caps) {
   // A second M tile, or a second CTA, needs the shared memory that running sums take or other GPUs lack.
   const bool has_room = caps.shared_per_block > kPortableSharedBytes && !p.batch_invariant;
   // 128 heads at 1 x 8k take 24.0 with one M tile and 27.6 with two.
-  const bool is_large = rows > 8 * kMmaRows || double(rows) * p.batch * p.max_keys > 1 << 22;
+  const bool is_large = rows > 8 * kMmaRows || double(rows) * p.batch * p.max_keys >= 1 << 22;
   const bool two_m_tiles = has_room && rows > kMmaRows &&
                            (p.tactic.names_a_unit() ? p.tactic.shape != Tactic::Shape::small : is_large);
   const int tile_rows = two_m_tiles ? 2 * kMmaRows : kMmaRows, tiles = ceil_div(rows, tile_rows);
   const int team_size = choose_team_size(p, tile_rows, max_blocks(caps)),
             items = lesser(rows, tile_rows) * dim / 8;
   const int64_t units = int64_t{greater(p.batch, 1)} * ceil_div(tiles, team_size);
+  // Widening FP8 keeps the consumers too busy for the memory, unless two CTAs share an SM.
   const bool pairs_up =
       has_room && size_of(p.cache_dtype) == 1 && rows <= kMmaRows && 4 * units >= max_blocks(caps);
   const int overhead_steps = p.batch <= 8 ? 1 : p.batch_invariant ? 4 : 2;
@@ -24,6 +25,7 @@ Launch choose_mla_mma(const Params& p, const DeviceCaps& caps) {
            {ceil_log2(tile_rows), 0, ceil_log2(kMmaKeys), overhead_steps},
            {nullptr, items * (p.batch_invariant ? kItemsPerBinnedSum : 1)}};
   l.tiling.team_size = Divisor(team_size), l.policy = cache_policy(tiles == 1 && !p.sparse);
+  l.pairs_up = pairs_up;
   // Teams are bound by their math, and keep as many CTAs busy with half the fixed splits.
   if ((p.packed() ? p.group.value : rows) > kMmaRows) ++l.tiling.fixed_split_log2;
   const int max_teams = lesser((pairs_up ? 2 : 1) * max_blocks(caps), kMaxBlocks) / team_size;
@@ -34,12 +36,13 @@ Launch choose_mla_mma(const Params& p, const DeviceCaps& caps) {
   choose_teams(p, units, max_teams, clamp(ceil_div(steps, split_steps), 1, 64) * units, l);
   // More in flight than saturates the memory only shares it out less evenly. Many rows hold a stage for
   // longer (62.0 with 112 KB against 67.3 with 80).
-  const int kb_in_flight = pairs_up ? 40 : (rows > kMmaRows) != p.tactic.flips_memory ? 112 : 80;
-  choose_pipeline(
-      p, caps,
-      {!pairs_up, kMmaKeys / producer_warps(p.cache_dtype), kMmaKeys * row_bytes(p.cache_dtype, dim),
-       kb_in_flight << 10, items * int(sizeof(BinnedSum<8>))},
-      l);
+  const int kb_in_flight = pairs_up                                                                    ? 40
+                           : (rows > kMmaRows || size_of(p.cache_dtype) == 1) != p.tactic.flips_memory ? 112
+                                                                                                       : 80;
+  choose_pipeline(p, caps,
+                  {!pairs_up, 0, kMmaKeys * row_bytes(p.cache_dtype, dim), kb_in_flight << 10,
+                   items * int(sizeof(BinnedSum<8>))},
+                  l);
   return l;
 }
 
@@ -67,6 +70,7 @@ Launch choose_mla_wgmma(const Params& p, const DeviceCaps& caps) {
   l.tiling.team_size = Divisor(team_size), l.policy = cache_policy(tiles == 1 && !p.sparse);
   l.box_keys = p.page_size.value % 8 == 0 ? keys_within_a_page(p, kWgmmaKeys) : 0;
   l.tiling.long_range = 8;
+  l.tiling.unsplit_steps = 10;  // At 96 requests of up to 543 keys, 36.1 against 51.2 with 6.
   choose_teams(p, units, max_blocks(caps) / team_size, 32 * units, l);
   return l;
 }

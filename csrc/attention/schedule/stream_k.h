@@ -159,7 +159,9 @@ struct CtaRange {
     }
     s.first_step = greater<int64_t>(begin - s.position, 0);
     s.end_step = lesser<int64_t>(end - s.position, steps);
-    if (steps <= t.unsplit_steps) s.end_step = s.first_step == 0 ? steps : 0;
+    // Beyond three steps, only where that makes no range much longer.
+    if (steps <= t.unsplit_steps && (steps <= 3 || (steps - 2) * space.ranges <= space.length))
+      s.end_step = s.first_step == 0 ? steps : 0;
   }
 };
 

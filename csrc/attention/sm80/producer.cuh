@@ -67,9 +67,7 @@ struct SmemRows {
 
 using KvPipeline = cuda::Pipeline<kMaxStages>;
 
-// `C::Share` is one producer warp's rows of a stage. With `C::kHasV`, as many rows of V follow those of K.
-// Without it the call is MLA, whose keys may have holes, so a stage also has a bit for each key that it
-// holds.
+// `C::Share` is one producer warp's rows of K in a stage. As many rows of V follow them.
 template <class C>
 class CpAsyncCta : public StreamKCta<C::kThreads, C::kConsumerWarps, typename C::Items, C::kInvariant> {
   using Base = StreamKCta<C::kThreads, C::kConsumerWarps, typename C::Items, C::kInvariant>;
@@ -85,9 +83,9 @@ class CpAsyncCta : public StreamKCta<C::kThreads, C::kConsumerWarps, typename C:
   cuda::PipelineState state;
 
   // A producer warp's work: its share of each step of tile `in_unit`, from key `key_offset` of the step on.
-  // Its rows of stage i go to `stages + i * stage_stride`, and in a sparse call their bits to `present[i]`.
+  // Its rows of stage i go to `stages + i * stage_stride`.
   __device__ __forceinline__ bool produce(const Segment& s, KvPipeline& pipeline, int in_unit, int key_offset,
-                                          uint8_t* stages, int stage_stride, uint32_t* present = nullptr) {
+                                          uint8_t* stages, int stage_stride) {
     const Tile tile = Tile::of(p, t, s, in_unit);
     const Indices table = table_row(p, s.index);
     const int entries = tile.exists ? pages_in_use(p, s.request) : 0, step_keys = 1 << t.keys_log2;
@@ -102,9 +100,6 @@ class CpAsyncCta : public StreamKCta<C::kThreads, C::kConsumerWarps, typename C:
     if (!speculating)
       QueryRow::of(p, s, tile, lane & ((1 << t.rows_log2) - 1))
           .prefetch(p, s, lane >> t.rows_log2, greater(32 >> t.rows_log2, 1));
-    // Slots are read a step at a time, which would otherwise be a trip to memory each.
-    if (!C::kHasV && p.sparse && key + lane * step_keys < lesser(end, length))
-      cuda::prefetch_l2(table.data + (key + lane * step_keys) * table.stride);
     PageWindow pages;
     if (!this->template confirm<false>([&] { pages = PageWindow::load(p, table, entries, key); }))
       return false;
@@ -117,36 +112,22 @@ class CpAsyncCta : public StreamKCta<C::kThreads, C::kConsumerWarps, typename C:
       for (; key < lookup_end; key += step_keys) {
         const KvSlot slot = pages.find(p, s.request.k_first, key + lane % Share::kKeys);
         const auto row = [&](const PagedView& cache, const char* head) {
-          const char* found =
-              head + (C::kHasV ? slot.page * cache.page_stride + slot.token * cache.token_stride
-                               : latent_offset(p, slot.page, slot.token));
+          const char* found = head + slot.page * cache.page_stride + slot.token * cache.token_stride;
           return slot.exists(p) ? found : reinterpret_cast<const char*>(kPoison.bytes);
         };
         const char *const k_row = row(p.k, k), *const v_row = row(p.v, v);
-        const int k_bytes = C::kCache == DType::u8 ? PackedRow::kBytes : p.head_dim * size_of(C::kCache);
-        const int v_bytes = p.value_dim * size_of(C::kCache);
-        // A sparse call's window starts at `key`.
-        const unsigned keys =
-            C::kHasV ? 0
-                     : __ballot_sync(cuda::kAllLanes,
-                                     lane < length - key && !(p.sparse && pages.id.saturated(table) == -1));
-        const auto wanted = [&](int i) { return C::kHasV ? i < length - key : keys >> i & 1; };
+        const int k_bytes = p.head_dim * size_of(C::kCache), v_bytes = p.value_dim * size_of(C::kCache);
+        const auto wanted = [&](int i) { return i < length - key; };
         uint8_t* const stage = stages + state.stage * stage_stride;
         pipeline.producer_acquire(state);
         if (p.cache_aligned) {
           Share::copy(cuda::smem_address(stage), k_row, wanted, k_bytes, l.policy);
-          if (C::kHasV)
-            Share::copy(cuda::smem_address(stage) + Share::kBytes, v_row, wanted, v_bytes, l.policy);
+          Share::copy(cuda::smem_address(stage) + Share::kBytes, v_row, wanted, v_bytes, l.policy);
           pipeline.full[state.stage].cp_async_arrive();
         } else {
           Share::copy_unaligned(stage, k_row, wanted, k_bytes);
-          if (C::kHasV) Share::copy_unaligned(stage + Share::kBytes, v_row, wanted, v_bytes);
+          Share::copy_unaligned(stage + Share::kBytes, v_row, wanted, v_bytes);
           pipeline.full[state.stage].arrive();
-        }
-        if (!C::kHasV && p.sparse) {
-          using Bits = std::conditional_t<Share::kKeys == 8, uint8_t, uint16_t>;
-          if (lane == 0) reinterpret_cast<Bits*>(present + state.stage)[key_offset / Share::kKeys] = keys;
-          pipeline.producer_commit(state);
         }
         state.advance(l.stages);
         if (key >= release_key) cuda::pdl_launch_dependents();

@@ -13,7 +13,7 @@ namespace fi::attention::decode {
 
 template <DType kCacheType, int kPaddedDim, int kTileRows, bool kBatchInvariant>
 struct Config {
-  static constexpr bool kInvariant = kBatchInvariant, kHasV = true;
+  static constexpr bool kInvariant = kBatchInvariant;
   static constexpr DType kCache = kCacheType;
   static constexpr bool kFp8 = kCache == DType::e4m3;
   static constexpr DType kMath = kFp8 ? DType::f16 : kCache;

@@ -7,7 +7,7 @@
 //
 //   Warps                     Role       Work
 //   The first 4 per M tile    consumer   The mainloop and the epilogue of their M tile.
-//   The last 4 (2 with FP8)   producer   Each looks up and copies its share of every stage's rows.
+//   The last 4 (2 in a pair)  producer   Each looks up and copies its share of every stage's rows.
 //
 //   Barrier                  Signals
 //   pipeline.full            Every producer's copies into the stage have landed, and its `present` bits are
@@ -18,13 +18,14 @@
 // batch-invariant call adds up to 80 KB of running sums.
 #include "attention/common/prefetch_slots.cuh"
 #include "attention/sm80/mla_mma/mainloop.cuh"
+#include "attention/sm80/mla_mma/producer.cuh"
 
 namespace fi::attention::mla {
 namespace {
 
 template <class C>
-class Cta : CpAsyncCta<C> {
-  using Base = CpAsyncCta<C>;
+class Cta : ProducerCta<C> {
+  using Base = ProducerCta<C>;
   using Base::l, Base::lane, Base::p, Base::state, Base::t, Base::warp;
   static constexpr int kConsumerWarps = C::kConsumerWarps;
 
@@ -43,13 +44,9 @@ class Cta : CpAsyncCta<C> {
       shared.pipeline.init(p.sparse ? C::kProducerWarps : 0, 32 * C::kProducerWarps, kConsumerWarps,
                            l.stages);
     if (threadIdx.x >= C::kThreads - 128) prefetch_slots(p, l, C::kThreads - 1 - threadIdx.x);
-    const int key_offset = (warp - kConsumerWarps) * C::Share::kKeys;
     const Segment last = this->run(kConsumerWarps, [&](Segment& s) {
       const bool holds =
-          warp < kConsumerWarps
-              ? consume(s)
-              : this->produce(s, shared.pipeline, this->team_rank(blockIdx.x), key_offset,
-                              stages + key_offset * C::kRowBytes, C::Stage::kBytes, shared.present);
+          warp < kConsumerWarps ? consume(s) : this->produce(s, shared.pipeline, stages, shared.present);
       return holds ? Base::Next::kSegment : Base::Next::kPlanAgain;
     });
     this->finish(last, warp < kConsumerWarps, 32 * kConsumerWarps);
@@ -101,10 +98,10 @@ class Cta : CpAsyncCta<C> {
   }
 };
 
-// Accepted spills: up to 32 bytes over an FP8 cache with 512 value columns, where two CTAs on an SM, or two M
+// Accepted spills: up to 64 bytes over an FP8 cache with 512 value columns, where two CTAs on an SM, or two M
 // tiles, leave a thread 168 registers.
 template <class C>
-__global__ void __launch_bounds__(C::kThreads, C::kFp8&& C::kMTiles == 1 && !C::kInvariant ? 2 : 1)
+__global__ void __launch_bounds__(C::kThreads, C::kPaired ? 2 : 1)
     mla_mma_kernel(const __grid_constant__ Params p, const __grid_constant__ Launch l) {
   __shared__ typename Cta<C>::Shared shared;
   extern __shared__ __align__(128) uint8_t stages[];
@@ -120,6 +117,7 @@ void launch(const Params& p, const Launch& l, Gpu gpu) {
 template <DType kCache, int kDim>
 void launch_tiles(const Params& p, const Launch& l, Gpu gpu) {
   if (p.batch_invariant) return launch<Config<kCache, kDim, 16, true>>(p, l, gpu);
+  if (l.pairs_up) return launch<Config<kCache, kDim, 16, false, size_of(kCache) == 1>>(p, l, gpu);
   if (l.tiling.rows_log2 == 4) return launch<Config<kCache, kDim, 16, false>>(p, l, gpu);
   launch<Config<kCache, kDim, 32, false>>(p, l, gpu);
 }

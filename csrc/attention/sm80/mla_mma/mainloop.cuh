@@ -18,15 +18,15 @@ namespace fi::attention::mla {
 constexpr int kMTileWarps = 4;
 constexpr int kFirstMTileBarrier = 1;  // A named barrier for each M tile's warps.
 
-template <DType kCacheType, int kPaddedValueDim, int kTileRows, bool kBatchInvariant>
+// With `kPairsUp`, a CTA is small enough for two to share an SM.
+template <DType kCacheType, int kPaddedValueDim, int kTileRows, bool kBatchInvariant, bool kPairsUp = false>
 struct Config {
-  static constexpr bool kInvariant = kBatchInvariant, kHasV = false;
+  static constexpr bool kInvariant = kBatchInvariant, kPaired = kPairsUp;
   static constexpr DType kCache = kCacheType;
   static constexpr bool kPacked = kCache == DType::u8, kFp8 = kCache == DType::e4m3 || kPacked;
   static constexpr DType kMath = kFp8 ? DType::f16 : kCache;
   static constexpr int kMTiles = kTileRows / kMmaRows, kConsumerWarps = kMTiles * kMTileWarps;
-  static constexpr int kProducerWarps = producer_warps(kCache),
-                       kThreads = 32 * (kConsumerWarps + kProducerWarps);
+  static constexpr int kProducerWarps = kPaired ? 2 : 4, kThreads = 32 * (kConsumerWarps + kProducerWarps);
   // A slice is 16 columns for each warp, which are neighbours unless the cache is packed.
   static constexpr int kValueSlices = kPaddedValueDim / 64, kKeySlices = kValueSlices + kRopeDim / 64;
   static constexpr int kSliceColumns = kPacked ? 16 : 64, kWarpColumns = kPacked ? 128 : 16;

@@ -12,8 +12,7 @@ class Consumer : public Producer {
   using Items = typename Base::Items;
   using RowSoftmax = WgmmaSoftmax<kType>;
   using PerRow = typename RowSoftmax::PerRow;
-  using Base::kGroupBytes, Base::kValueDim, Base::kGathers, Base::kHeldPanels, Base::kSharedPanels,
-      Base::kStages;
+  using Base::kGroupBytes, Base::kValueDim, Base::kGathers, Base::kHeldPanels, Base::kSharedPanels;
   using Base::l, Base::lane, Base::p, Base::segment, Base::shared, Base::t, Base::tile_of, Base::warp;
 
   static constexpr int kHeldSlices = 4 * kHeldPanels;  // Of 16 columns.
@@ -37,7 +36,7 @@ class Consumer : public Producer {
 
   // Warps 0 to 3.
   __device__ __forceinline__ void compute_probs() {
-    cuda::PipelineState state, rope_state;
+    cuda::PipelineState state;
 #pragma unroll 1
     for (int n = 0; steps_of(n) > 0; ++n) {
       const Segment& s = segment(n);
@@ -52,22 +51,23 @@ class Consumer : public Producer {
       const int stored_row = __shfl_sync(cuda::kAllLanes, lane % 4 < 2 ? row(lane % 4) : -1, lane);
 #pragma unroll 1
       for (int key = cuda::uniform(s.first_step) * kKeys; voted(key < end); key += kKeys) {
-        const uint32_t rope = cuda::smem_address(shared.rope[rope_state.stage]);
-        const auto keys = descriptor(shared.stages[state.stage], kGroupBytes);
-
-        if (kGathers && voted(previous >= 0)) {
+        const uint32_t rope = cuda::smem_address(shared.rope[state.stage]);
+        if (voted(previous >= 0)) {
           cuda::fence_proxy_async();
           shared.probs_full[previous].arrive_after_warp();
         }
+        const auto keys = descriptor(shared.stages[state.stage], kGroupBytes),
+                   rope_keys = descriptor(shared.rope[state.stage], kAtomBytes),
+                   q_panels = descriptor(shared.q[0], kAtomBytes);
         float scores[kKeys / 2];
         shared.kv.consumer_wait(state);
-        const StepKeys& step = shared.steps[2 * rope_state.phase + rope_state.stage];
+        const StepKeys& step = shared.steps[state.stage];
         const auto end_step = [&] {
           if (stored_row >= 0)
-            shared.row_max[rope_state.stage][stored_row] =
+            shared.row_max[state.stage][stored_row] =
                 stored_row & 8 ? softmax.row_max[1] : softmax.row_max[0];
           previous = state.stage;
-          state.advance(kStages), rope_state.advance(kRopeStages);
+          state.advance(kStages);
         };
         if constexpr (kGathers) {
           cuda::fence_proxy_async();   // For the copies.
@@ -81,26 +81,16 @@ class Consumer : public Producer {
 #pragma unroll
         for (int i = 0; i < kHeldSlices; ++i)
           cuda::wgmma<kType, false>(scores, q[i], keys + (i / 4 * kAtomBytes + i % 4 * 32), i > 0);
-        cuda::wgmma_commit();
-        if (!kGathers) cuda::fence_proxy_async();  // For the previous stage's probs.
-        const auto q_last = descriptor(shared.q[0], kAtomBytes);
 #pragma unroll
-        for (int i = 0; i < 4 * (kSharedPanels - 1); ++i) {
-          cuda::wgmma<kType, false>(scores, q_last + (i / 4 * kPanelBytes + i % 4 * 32),
-                                    keys + ((kHeldPanels + i / 4) * kAtomBytes + i % 4 * 32), true);
+        for (int i = 0; i < 4 * kSharedPanels; ++i) {
+          const int panel = i / 4, slice = i % 4 * 32;
+          cuda::wgmma<kType, false>(scores, q_panels + (panel * kPanelBytes + slice),
+                                    panel < kSharedPanels - 1
+                                        ? keys + ((kHeldPanels + panel) * kAtomBytes + slice)
+                                        : rope_keys + slice,
+                                    true);
         }
-        if (!kGathers) shared.rope_full[rope_state.stage].wait(rope_state.phase);
-        const auto q_rope = descriptor(shared.q[kSharedPanels - 1], kAtomBytes),
-                   rope_keys = descriptor(shared.rope[rope_state.stage], kAtomBytes);
-        cuda::wgmma_fence();
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          cuda::wgmma<kType, false>(scores, q_rope + 32 * i, rope_keys + 32 * i, true);
         cuda::wgmma_commit();
-        // Signalling the previous stage only now makes its product with V run during this one's softmax.
-        // That takes a third stage.
-        if (!kGathers) cuda::wgmma_wait<1>();
-        if (!kGathers && voted(previous >= 0)) shared.probs_full[previous].arrive_after_warp();
         if (step.poisoned) softmax.row_sum = {NAN, NAN};
         cuda::wgmma_wait<0>();
         cuda::fence_operand(scores);
@@ -124,7 +114,7 @@ class Consumer : public Producer {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         const float row_sum = softmax.total_row_sum(h);
-        if (lane % 4 == 0) shared.row_sum[rope_state.stage ^ 1][row(h)] = row_sum;
+        if (lane % 4 == 0) shared.row_sum[state.stage ^ 1][row(h)] = row_sum;
       }
       cuda::fence_proxy_async();
       shared.probs_full[previous].arrive_after_warp();
@@ -208,22 +198,21 @@ class Consumer : public Producer {
       const auto of_rows = [&](const float* all) { return PerRow{all[row(0)], all[row(1)]}; };
 #pragma unroll 1
       for (int steps = steps_of(n); steps > 0; --steps, ++step) {
-        if constexpr (!kGathers) this->refill(step);
         const cuda::PipelineState state = typename cuda::Pipeline<kStages>::Use(step);
         shared.probs_full[state.stage].wait(state.phase);
-        const PerRow moved = of_rows(shared.row_max[step % kRopeStages]);
+        const PerRow moved = of_rows(shared.row_max[step % kStages]);
         if (__any_sync(cuda::kAllLanes, moved[0] != row_max[0] || moved[1] != row_max[1])) {
           RowSoftmax::rescale(
               acc_o, {cuda::exp2_fast(row_max[0] - moved[0]), cuda::exp2_fast(row_max[1] - moved[1])});
           row_max = moved;
         }
-        const auto probs = descriptor(shared.rope[step % kRopeStages], kAtomBytes);
+        const auto probs = descriptor(shared.rope[step % kStages], kAtomBytes);
         const auto values =
             descriptor(shared.stages[state.stage] + half * kGroupBytes / 2, kGroupBytes, kAtomBytes);
         cuda::fence_operand(acc_o);
         cuda::wgmma_fence();
         // ptxas takes no wgmma with more registers than the kernel starts with.
-        constexpr int kSums = kGathers ? 64 : kValueDim / 4;
+        constexpr int kSums = 64;
 #pragma unroll
         for (int i = 0; i < kKeys / 16 * (kValueDim / 4 / kSums); ++i) {
           const int slice = i % (kKeys / 16), part = i / (kKeys / 16);
@@ -232,7 +221,7 @@ class Consumer : public Producer {
                                    true);
         }
         cuda::wgmma_commit();
-        if (steps == 1) row_sum = of_rows(shared.row_sum[step % kRopeStages]);
+        if (steps == 1) row_sum = of_rows(shared.row_sum[step % kStages]);
         cuda::wgmma_wait<0>();
         cuda::fence_operand(acc_o);
         shared.kv.consumer_release(state);

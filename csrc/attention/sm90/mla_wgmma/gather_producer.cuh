@@ -1,7 +1,6 @@
-// mla_wgmma's producer for keys that lie anywhere. A warp that issues cp.async waits for room in the memory
-// system, so this is a warpgroup of its own. Its registers cost the softmax warps three of q's panels, which
-// cost the third stage. Each warp looks up 16 rows of every step, two steps at a time, and copies them with
-// their RoPE columns. `kGatherBarrier` signals that the last warp has found the next segment.
+// mla_wgmma's producer for keys that lie anywhere. Each of its warps looks up 16 rows of every step, two
+// steps at a time, and copies them with cp.async. `kProducerBarrier` signals that the last warp has found the
+// next segment.
 //
 // A packed row's values and scales go to a buffer of their own, a step ahead. The warp widens them from there
 // into the stage, a group of 8 rows at a time, and refills that group of the buffer at once.
@@ -12,15 +11,9 @@
 
 namespace fi::attention::mla {
 
-// Rows of 33 chunks, so that one chunk of eight rows covers all banks.
-template <bool kPacked>
-struct PackedRows {
-  alignas(16) uint8_t rows[kPacked ? kKeys : 1][PackedRow::kRopeAt];
-};
-
 template <int kDim, bool kPacked>
-class GatherProducer : public ProducerBase<kDim, 4, 2, 4, PackedRows<kPacked>> {
-  using Base = ProducerBase<kDim, 4, 2, 4, PackedRows<kPacked>>;
+class GatherProducer : public ProducerBase<kDim, kPacked> {
+  using Base = ProducerBase<kDim, kPacked>;
   static constexpr int kWarps = 4, kOwnRows = kKeys / kWarps, kOwnGroups = kOwnRows / 8,
                        kRopeAt = kPacked ? PackedRow::kRopeAt : 2 * kDim;
   static constexpr int kWindowSteps = 32 / kOwnRows;
@@ -38,7 +31,6 @@ class GatherProducer : public ProducerBase<kDim, 4, 2, 4, PackedRows<kPacked>> {
       : Base(p, l, shared) {}
 
  protected:
-  using Base::kLookupWarp, Base::kStages;
   using Base::l, Base::lane, Base::p, Base::segment, Base::shared, Base::t, Base::warp;
 
   __device__ void init_barriers() const { shared.kv.init(kWarps, kPacked ? 0 : 32 * kWarps, 8); }
@@ -71,12 +63,12 @@ class GatherProducer : public ProducerBase<kDim, 4, 2, 4, PackedRows<kPacked>> {
       if (kPacked) cuda::cp_async_commit();
       // Lanes 0 and 1 write the warp's bits of `present` and `poisoned`.
       if (lane < 2)
-        reinterpret_cast<uint16_t*>(&shared.steps[n % 4])[kWarps * lane + warp % kWarps] =
+        reinterpret_cast<uint16_t*>(&shared.steps[stage])[kWarps * lane + warp % kWarps] =
             bits >> kOwnRows * lane;
       const bool ends = voted(++step == segment(number).end_step);
       if (ends) {
         if (warp == kLookupWarp) this->find_next_segment(number);
-        cuda::named_barrier_sync<32 * kWarps>(kGatherBarrier);
+        cuda::named_barrier_sync<32 * kWarps>(kProducerBarrier);
         step = segment(++number).first_step;
       }
       if (!kPacked) shared.kv.full[stage].cp_async_arrive(), shared.kv.producer_commit(n);
@@ -137,7 +129,7 @@ class GatherProducer : public ProducerBase<kDim, 4, 2, 4, PackedRows<kPacked>> {
   }
 
   __device__ uint8_t* packed_row(int group, int row) const {
-    return shared.producer.rows[8 * (first_group() + group) + row];
+    return shared.packed[8 * (first_group() + group) + row];
   }
 
   // A row at a time, then their scales. The RoPE columns go to L2 meanwhile.

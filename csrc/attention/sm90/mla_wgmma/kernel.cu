@@ -3,27 +3,23 @@
 // and small pages, are gathered row by row (gather_producer.cuh).
 //
 // Tile    64 query rows. More rows go to a team of CTAs.
-// Stage   64 keys' 512 (or 256) latent columns, which serve as both K and V. Their 64 RoPE columns have two
-//         buffers of their own, where the step's probs then replace them.
+// Stage   64 keys' 512 (or 256) latent columns, which serve as both K and V, and their 64 RoPE columns, which
+//         the step's probs then replace.
 //
-//             Registers
-//   Warps     TMA   Gather   Work
-//   0 - 3     184   136      Hold part of q. Form each step's scores, and turn them into probs.
-//   4 - 11    160   160      Each warpgroup multiplies the probs by half of V, and has that epilogue.
-//   11                       Also the producer, with TMA.
-//   12 - 15         56       The producer that gathers.
+//   Warps     Registers   Work
+//   0 - 3     152         Hold five of q's nine panels. Form each step's scores, and turn them into probs.
+//   4 - 11    160         Each warpgroup multiplies the probs by half of V, and has that epilogue.
+//   12 - 15   40          The producer. To widen a packed cache, it takes the 16 registers of one panel more.
 //
 //   Barrier           Signals
 //   kv.full           The stage has landed. After a segment's last, the next segment is known.
-//   rope_full         With TMA, a RoPE buffer has landed. A gathered one is part of `kv.full`.
 //   probs_full        The stage's probs and row_max are written, and row_sum too if it ends a segment.
 //   kv.empty          Both warpgroups have multiplied the stage.
-//   kSoftmaxBarrier   Warps 0 to 3 have all read the RoPE buffer, or written q's panels.
-//   kRegistersBarrier The warps that take more registers have them.
+//   kSoftmaxBarrier   Warps 0 to 3 have all read the RoPE columns, or written q's panels.
+//   kRegistersBarrier Warps 0 to 11 have their registers.
 //
-// Shared memory: 2 RoPE buffers of 8 KB and 3 KB of state. With TMA, 3 stages of 64 KB leave only 16 KB for
-// q, which is why the rest of it is in registers. Gathering has 2 stages, 40 KB of q,
-// and 33 KB of packed rows.
+// Shared memory: 2 stages of 72 KB, 32 KB of q and 3 KB of state. A packed cache adds 8 KB of q and 33 KB of
+// rows.
 #include "attention/common/prefetch_slots.cuh"
 #include "attention/sm90/mla_wgmma/consumer.cuh"
 #include "attention/sm90/mla_wgmma/gather_producer.cuh"
@@ -36,9 +32,9 @@ template <DType kType, class Producer>
 class Cta : Consumer<kType, Producer> {
   using Base = Consumer<kType, Producer>;
   using Next = typename Producer::Next;
-  using Producer::kGathers, Producer::kThreads;
+  using Producer::kGathers, Producer::kProducerRegisters;
   using Producer::l, Producer::p, Producer::segment, Producer::shared, Producer::warp;
-  static constexpr int kInitial = 65536 / kThreads / 8 * 8;  // Registers.
+  static constexpr int kInitial = 65536 / kThreads, kValueRegisters = 160;  // Registers.
 
  public:
   using Base::Base;
@@ -57,15 +53,15 @@ class Cta : Consumer<kType, Producer> {
       return !holds ? Next::kPlanAgain : s.empty() ? Next::kSegment : Next::kStop;
     });
     if (threadIdx.x == 0) segment(0) = first, shared.last_segment = 0;
-    if constexpr (!kGathers) this->begin(first);
     __syncthreads();
     cuda::pdl_launch_dependents();
-    if (kGathers && warp >= 12) {
-      if constexpr (kGathers) with_registers<56, 128>(kGatherBarrier, [&] { this->produce(); });
+    if (warp >= 12) {
+      with_registers<kProducerRegisters, 128>(kProducerBarrier, [&] { this->produce(); });
     } else if (warp >= 4) {
-      with_registers<160, 256>(kValuesBarrier, [&] { this->multiply_values(); });
+      with_registers<kValueRegisters, 256>(kValuesBarrier, [&] { this->multiply_values(); });
     } else {
-      with_registers<kGathers ? 136 : 184, 128>(kSoftmaxBarrier, [&] { this->compute_probs(); });
+      constexpr int kRest = 4 * kInitial - 2 * kValueRegisters - kProducerRegisters;
+      with_registers<kRest, 128>(kSoftmaxBarrier, [&] { this->compute_probs(); });
     }
     this->finish(segment(shared.last_segment), warp >= 4 && warp < 12, 0);
   }
@@ -85,10 +81,9 @@ class Cta : Consumer<kType, Producer> {
   }
 };
 
-// Accepted spills: acc_o takes 128 of a warp's 160 registers, so its counters, and the producer's, go to the
-// stack.
+// Accepted spills: a few words, where a role's registers are all in use.
 template <DType kType, class Producer>
-__global__ void __launch_bounds__(Producer::kThreads, 1)
+__global__ void __launch_bounds__(kThreads, 1)
     mla_wgmma_kernel(const __grid_constant__ Params p, const __grid_constant__ Launch l,
                      const __grid_constant__ typename Producer::Maps maps) {
   extern __shared__ __align__(kAtomBytes) uint8_t memory[];
@@ -99,7 +94,7 @@ template <DType kType, class Producer>
 void launch(const Params& p, const Launch& l, Gpu gpu) {
   constexpr int kSharedBytes = sizeof(typename Producer::Shared);
   static_assert(kSharedBytes <= 227 << 10);
-  cuda::launch<mla_wgmma_kernel<kType, Producer>>({l.blocks(), Producer::kThreads, kSharedBytes}, gpu, p, l,
+  cuda::launch<mla_wgmma_kernel<kType, Producer>>({l.blocks(), kThreads, kSharedBytes}, gpu, p, l,
                                                   Producer::Maps::of(p, l, gpu));
 }
 

@@ -11,8 +11,9 @@ namespace fi::attention::mla {
 
 using cuda::kAtomBytes, cuda::SmemDescriptor;
 
-constexpr int kRows = kWgmmaRows, kKeys = kWgmmaKeys, kRopeStages = 2;
-constexpr int kSoftmaxBarrier = 1, kRegistersBarrier = 2, kValuesBarrier = 3, kGatherBarrier = 4;
+constexpr int kRows = kWgmmaRows, kKeys = kWgmmaKeys, kStages = 2;
+constexpr int kThreads = 4 * 128, kLookupWarp = kThreads / 32 - 1;
+constexpr int kSoftmaxBarrier = 1, kRegistersBarrier = 2, kValuesBarrier = 3, kProducerBarrier = 4;
 constexpr int kPanelBytes = 8 * kAtomBytes;  // 64 rows of 64 columns.
 
 // Each has a byte for each group of 8 keys.
@@ -21,15 +22,16 @@ struct StepKeys {
   uint64_t poisoned;  // Not 0 if the request has bad data.
 };
 
-// Of q's panels, at most `kMostHeld` are in registers. `State` is what a producer keeps in shared memory.
-template <int kDim, int kWarpgroups, int kStageCount, int kMostHeld, class State>
-class ProducerBase : public StreamKCta<128 * kWarpgroups, 4, WgmmaItems<kDim>, false, 1> {
-  using Base = StreamKCta<128 * kWarpgroups, 4, WgmmaItems<kDim>, false, 1>;
+// `kPacked` adds a buffer of packed rows, and gives the producer the registers of one of q's panels.
+template <int kDim, bool kPacked>
+class ProducerBase : public StreamKCta<kThreads, 4, WgmmaItems<kDim>, false, 1> {
+  using Base = StreamKCta<kThreads, 4, WgmmaItems<kDim>, false, 1>;
 
  public:
   using Items = WgmmaItems<kDim>;
-  static constexpr int kThreads = 128 * kWarpgroups, kStages = kStageCount, kLookupWarp = kThreads / 32 - 1;
-  static constexpr int kHeldPanels = lesser(kDim / 64 - 1, kMostHeld),
+  static constexpr int kProducerRegisters = kPacked ? 56 : 40;
+  // q's panels in registers, and in shared memory.
+  static constexpr int kHeldPanels = lesser(kDim / 64 - 1, kPacked ? 4 : 5),
                        kSharedPanels = kDim / 64 + 1 - kHeldPanels;
   // A stage is 8 groups of 8 keys, and a group is one swizzle atom for each 64 columns.
   static constexpr int kValueDim = kDim, kGroupBytes = kDim / 64 * kAtomBytes,
@@ -37,15 +39,16 @@ class ProducerBase : public StreamKCta<128 * kWarpgroups, 4, WgmmaItems<kDim>, f
 
   struct Shared {
     uint8_t stages[kStages][kStageBytes];
-    uint8_t rope[kRopeStages][kPanelBytes];
+    uint8_t rope[kStages][kPanelBytes];
     uint8_t q[kSharedPanels][kPanelBytes];
     typename Base::Shared base;
     cuda::Pipeline<kStages> kv;
-    cuda::Mbarrier probs_full[kStages], rope_full[kRopeStages];
-    float row_max[kRopeStages][kRows], row_sum[kRopeStages][kRows];  // They go with the probs.
-    StepKeys steps[4];                                               // By the step's number in the range.
+    cuda::Mbarrier probs_full[kStages];
+    float row_max[kStages][kRows], row_sum[kStages][kRows];  // They go with the probs.
+    StepKeys steps[kStages];
     int last_segment;  // The number of the last one found that has keys.
-    State producer;
+    // Rows of 33 chunks, so that one chunk of eight rows covers all banks.
+    alignas(16) uint8_t packed[kPacked ? kKeys : 1][PackedRow::kRopeAt];
   };
 
  protected:
@@ -56,7 +59,7 @@ class ProducerBase : public StreamKCta<128 * kWarpgroups, 4, WgmmaItems<kDim>, f
 
   Shared& shared;
 
-  // The range's segments, as the lookup warp finds them, and then an empty one. It is never more than four
+  // The range's segments, as the lookup warp finds them, and then an empty one. It is never more than three
   // ahead.
   __device__ Segment& segment(unsigned n) const { return shared.base.stashes[n % 8]; }
   __device__ Tile tile_of(const Segment& s) const { return Tile::of(p, t, s, this->team_rank(blockIdx.x)); }
