@@ -23,6 +23,11 @@ Params call(int batch, int q_len, int keys, int kv_heads, int group, int dim, DT
   return p;
 }
 
+Params sparse(Params p) {
+  p.sparse = true, p.max_q_len = 1, p.slots_per_page = p.page_size, p.page_size = Divisor(1);
+  return p;
+}
+
 Params invariant(Params p) { return p.batch_invariant = true, p; }
 
 void print(const char* name, const Params& p) {
@@ -73,6 +78,8 @@ int main() {
   print("MLA, 16 heads, 1 x 8k", call(1, 1, 8192, 1, 16, 576));
   print("MLA, 16 heads, 128 x 4k in FP8", call(128, 1, 4096, 1, 16, 576, DType::e4m3));
   print("MLA, 128 heads, 128 x 4k", call(128, 1, 4096, 1, 128, 576));
+  print("Sparse MLA, 16 heads, 4 tokens", sparse(call(4, 1, 2048, 1, 16, 576)));
+  print("Sparse MLA, 128 heads, 2,048 tokens, packed", sparse(call(2048, 1, 2048, 1, 128, 576, DType::u8)));
 
   for (trial_number = 0; trial_number < 20000; ++trial_number) {
     const bool latent = draw(0, 2) == 0;
@@ -81,6 +88,7 @@ int main() {
                     latent ? kMaxLatentDim : 8 * draw(1, 64), draw(0, 1) ? DType::bf16 : DType::e4m3);
     p.page_size = Divisor(1 + draw_up_to_bits(8));
     if (!latent && draw(0, 3) == 0) p.window_left = draw_up_to_bits(10);
+    if (latent && draw(0, 2) == 0) p = sparse(p), p.cache_dtype = draw(0, 1) ? DType::u8 : p.cache_dtype;
     p.tactic = Tactic::of(draw(0, 1) * draw(0, Tactic::kCount - 1));
     if ((p.batch_invariant = draw(0, 2) == 0)) p.tactic.shape = Tactic::Shape::chosen;
     check_fits(p, kGpus[draw(0, std::size(kGpus) - 1)].caps);

@@ -10,7 +10,7 @@
 //   The last 4 (2 in a pair)  producer   Each looks up and copies its share of every stage's rows.
 //
 //   Barrier                  Signals
-//   pipeline.full            Every producer's copies into the stage have landed, and its `present` bits are
+//   pipeline.full            Every producer's copies into the stage have landed, and any `present` bits are
 //   set. pipeline.empty           Every consumer has read the stage. kFirstMTileBarrier + m   M tile m's
 //   warps have written, or read, their `Exchange`.
 //
