@@ -150,10 +150,14 @@ __global__ void __launch_bounds__(32 * kWarpsPerBlock)
     for (int bit = 1; bit < 32; bit *= 2) {
       if (bit < 8 || bit < p.k) sum += __shfl_xor_sync(kAllLanes, sum, bit);
     }
-    inverse_sum = sum > 0 ? __fdividef(1, sum) : 0;
+    // A Newton step makes the quotient exact where it can be, as for the only expert of a token.
+    const float inverse = sum > 0 ? __fdividef(1, sum) : 0, quotient = weight * inverse;
+    weight = fmaf(fmaf(-quotient, sum, weight), inverse, quotient);
+  } else {
+    weight *= inverse_sum;
   }
   if (chosen) {
-    *weight_out = padded ? 0 : weight * inverse_sum * p.scale;
+    *weight_out = padded ? 0 : weight * p.scale;
     *id_out = padded ? -1 : int(id);
   }
 }

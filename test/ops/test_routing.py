@@ -85,6 +85,12 @@ def test_sqrt_softplus_keeps_its_relative_precision_in_both_tails(device):
     torch.testing.assert_close(weights.cpu().double(), expected, rtol=5e-6, atol=0)
 
 
+@every_router
+def test_one_expert_gets_exactly_the_scale(case, device):
+    logits = torch.linspace(-30, 30, 2000, device=device).view(-1, 2)
+    assert case.default(logits, 1, scale=2.5)[0].unique().tolist() == [2.5]
+
+
 def test_negative_logits(device):
     weights, ids = fi.topk_softmax(torch.tensor([[-4.0, -1, -3, -2, -5]], device=device), 2)
     assert ids.tolist() == [[1, 3]]
