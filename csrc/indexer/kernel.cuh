@@ -11,8 +11,8 @@
 #pragma once
 
 #include "cuda/launch.h"
-#include "indexer/loads.cuh"
 #include "indexer/plan.cuh"
+#include "indexer/steps.cuh"
 
 namespace fi::indexer {
 
@@ -31,71 +31,6 @@ struct alignas(cuda::kAtomBytes) Shared {
   KeyTile keys[kWarps][kStages];
   Plan plan;
 };
-
-// NaN stays NaN.
-__device__ __forceinline__ float relu(float x) {
-  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
-  return x;
-}
-
-// A warp's keys in registers. Lane 4g + c has the scales of rows g and g + 8.
-template <DType kOperand>
-struct KeyFragments {
-  uint4 values[4 * size_of(kOperand)];
-  float scales[2];
-
-  __device__ __forceinline__ explicit KeyFragments(const KeyTile& tile) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint4 raw = tile.fragment(i);
-      if constexpr (kOperand == DType::e4m3) {
-        values[i] = raw;
-      } else {
-        const uint4 a = cuda::widen_e4m3_to<kOperand>(raw.x, raw.y),
-                    b = cuda::widen_e4m3_to<kOperand>(raw.z, raw.w);
-        values[2 * i] = {a.x, a.z, a.y, a.w};
-        values[2 * i + 1] = {b.x, b.z, b.y, b.w};
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 2; ++i) scales[i] = tile.scales[threadIdx.x % 32 / 4 + 8 * i];
-  }
-};
-
-// Scores a warp's keys, from `first_key` on, for the tokens in `kWidth` columns from `column` on.
-template <class Product, int kWidth>
-__device__ __forceinline__ void step(const Params& p, const Tiling& t, const Segment& s,
-                                     const typename Product::Queries& queries,
-                                     const KeyFragments<Product::kOperand>& keys, int first_key, int column) {
-  const unsigned c = threadIdx.x % 4;
-  float dots[kWidth / 2];
-  Product::multiply(dots, keys.values, queries, column);
-
-  float sums[2][2] = {};
-#pragma unroll
-  for (int j = 0; j < kWidth / 16; ++j) {
-    const float4 four = reinterpret_cast<const float4*>(queries.weights + column)[4 * j + c];
-    const float weights[] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-    for (int i = 0; i < 8; ++i) sums[i / 2 % 2][i % 2] += weights[i / 4 * 2 + i % 2] * relu(dots[8 * j + i]);
-  }
-  const float low = (sums[0][0] + sums[0][1]) * keys.scales[0],
-              high = (sums[1][0] + sums[1][1]) * keys.scales[1];
-
-  const int token = (column + c * (kWidth / 4)) >> t.head_bits, lanes = (4 << t.head_bits) / kWidth;
-  const int key = first_key + threadIdx.x % 32 / 4,
-            end = token < s.tokens ? lesser(s.end, s.keys - token) : 0;
-  float* scores = p.scores_of(s.last_token - token) + key;
-  if (kWidth > kBlockColumns && lanes == 1) {
-    if (key < end) scores[0] = low;
-    if (key + 8 < end) scores[8] = high;
-    return;
-  }
-  // Even lanes total row g, and odd lanes row g + 8.
-  float total = (c % 2 ? high : low) + __shfl_xor_sync(cuda::kAllLanes, c % 2 ? low : high, 1);
-  if (lanes == 4) total += __shfl_xor_sync(cuda::kAllLanes, total, 2);
-  if ((c < 2 || lanes == 2) && key + c % 2 * 8 < end) scores[c % 2 * 8] = total;
-}
 
 template <class Product, bool kUsual>
 __device__ __forceinline__ void run_segment(const Params& p, const Launch& l, Shared<Product>& shared,
@@ -125,7 +60,7 @@ __device__ __forceinline__ void run_segment(const Params& p, const Launch& l, Sh
   Product::publish();
   __syncthreads();
 
-  const int columns = l.tiling.blocks(s.tokens) * kBlockColumns;
+  const int columns = l.tiling.blocks(s.tokens) * kBlockColumns, paired = columns & ~kBlockColumns;
   int stage = 0;
 #pragma unroll 1
   for (int key = s.begin + warp * kWarpKeys; key - (warp & 3) * kWarpKeys < s.end; key += kStride) {
@@ -136,11 +71,10 @@ __device__ __forceinline__ void run_segment(const Params& p, const Launch& l, Sh
     const KeyFragments<Product::kOperand> keys(tile);
     __syncwarp();
     load_next(tile);
-    if (columns & kBlockColumns)
-      step<Product, kBlockColumns>(p, l.tiling, s, shared.queries, keys, key, columns - kBlockColumns);
-#pragma unroll 1
-    for (int column = 0; column + kBlockColumns < columns; column += 2 * kBlockColumns)
-      step<Product, 2 * kBlockColumns>(p, l.tiling, s, shared.queries, keys, key, column);
+    if (paired < columns)
+      run_steps<Product, kBlockColumns>(p, l.tiling, s, shared.queries, keys, key, paired, columns);
+    if (paired > 0)
+      run_steps<Product, 2 * kBlockColumns>(p, l.tiling, s, shared.queries, keys, key, 0, paired);
   }
 }
 

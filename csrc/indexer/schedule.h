@@ -35,10 +35,12 @@ struct Tiling {
   int token_bits;  // A unit has at most 2^token_bits tokens.
   int block_cost;
   int ranges;
+  int64_t step_stride;  // Of the scores, for the tokens in two blocks.
 
   static Tiling of(const Params& p, int columns, int block_cost, int ranges) {
     const int head_bits = greater(ceil_log2(p.heads), 5);
-    return {head_bits, ceil_log2(columns) - head_bits, block_cost, ranges};
+    return {head_bits, ceil_log2(columns) - head_bits, block_cost, ranges,
+            (2 * kBlockColumns >> head_bits) * p.scores_stride};
   }
   FI_HD int blocks(int tokens) const { return ceil_div<unsigned>(tokens << head_bits, kBlockColumns); }
   FI_HD int key_cost(int tokens) const { return kLoadCost + blocks(tokens) * block_cost; }
