@@ -45,17 +45,17 @@ __device__ __forceinline__ void run_segment(const Params& p, const Launch& l, Sh
   KeyTile* ring = shared.keys[threadIdx.x / 32];
   const auto load_next = [&](KeyTile& tile) {
     kUsual ? tile.load_from_page(p, page, next, l.policy) : tile.load_by_row(p, page, next, l.policy);
-    cp_async_commit();
+    cuda::cp_async_commit();
     next += kStride;
     page = page_of(p, row, next, next < s.end);
   };
 
   __syncthreads();  // No warp still reads the last segment's queries or keys.
   shared.queries.template load<Product::kType, kUsual>(p, l.tiling, s);
-  cp_async_commit();
+  cuda::cp_async_commit();
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) load_next(ring[stage]);
-  cp_async_wait<kStages>();
+  cuda::cp_async_wait<kStages>();
   shared.queries.template arrange<Product::kType>(l.tiling, s);
   Product::publish();
   __syncthreads();
@@ -66,7 +66,7 @@ __device__ __forceinline__ void run_segment(const Params& p, const Launch& l, Sh
   for (int key = s.begin + warp * kWarpKeys; key - (warp & 3) * kWarpKeys < s.end; key += kStride) {
     KeyTile& tile = ring[stage];
     stage = stage + 1 < kStages ? stage + 1 : 0;
-    cp_async_wait<kStages - 1>();
+    cuda::cp_async_wait<kStages - 1>();
     __syncwarp();
     const KeyFragments<Product::kOperand> keys(tile);
     __syncwarp();

@@ -17,11 +17,6 @@ __device__ __forceinline__ void cp_async_word(uint32_t to, const void* from, boo
       "l"(from), "r"(uint32_t{zero})
       : "memory");
 }
-__device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int kPending>
-__device__ __forceinline__ void cp_async_wait() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
 
 // A key's entry of the block table. One that is not `wanted` names no page.
 __device__ __forceinline__ IndexWords page_of(const Params& p, const Indices& row, int key, bool wanted) {

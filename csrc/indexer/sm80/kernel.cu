@@ -4,6 +4,7 @@
 namespace fi::indexer {
 namespace {
 
+// Accepted spills: under 50 bytes of the outer loops' counters, which the mainloop does not touch.
 template <DType kQueryType>
 struct Mma {
   static constexpr DType kType = kQueryType, kOperand = kType == DType::bf16 ? DType::bf16 : DType::f16;
@@ -20,10 +21,12 @@ struct Mma {
     const uint32_t first = cuda::smem_address(queries.values) + column / 8 * Queries::kGroupBytes;
 #pragma unroll
     for (float& dot : dots) dot = 0;
+    // 32 columns at a time, so that the caller can free their registers while the next are multiplied.
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int part = 0; part < kCount / 4; part += 4) {
 #pragma unroll
-      for (int j = 0; j < kCount / 4; ++j) {
+      for (int n = 0; n < 16; ++n) {
+        const int i = n / 4, j = part + n % 4;
         const uint4 b = cuda::ldmatrix<false>(first + j * Queries::kGroupBytes +
                                               Queries::offset(lane % 8, 4 * i + lane / 8));
         cuda::mma<kOperand>(dots + 4 * j, keys[2 * i], {b.x, b.y});
