@@ -34,9 +34,10 @@ void print(const char* name, const Params& p) {
   std::printf("%s\n", name);
   for (const auto& [gpu, caps] : kGpus) {
     const Launch l = choose(p, caps);
-    const char* kernels[] = {"decode", "mla_mma", "mla_wgmma", "prefill", "mma_prefill"};
+    const char* kernels[] = {"decode", "mla_mma", "mla_wgmma", "prefill", "mma_prefill", "decode_wgmma"};
     std::printf("  %-4s %s, %d x %d rows by %d keys, %d CTAs", gpu, kernels[int(l.kernel)],
-                l.tiling.team_size.value << l.tiling.tiles_log2, 1 << l.tiling.rows_log2,
+                l.tiling.team_size.value << l.tiling.tiles_log2,
+                l.kernel == Kernel::prefill ? l.tiling.work_tile_rows.value : 1 << l.tiling.rows_log2,
                 1 << l.tiling.keys_log2, l.blocks());
     l.stages ? std::printf(", %d stages in %d KB\n", l.stages, l.shared_bytes >> 10) : std::printf("\n");
   }
@@ -51,6 +52,11 @@ void check_fits(const Params& p, const DeviceCaps& caps) {
   CHECK(l.kernel == Kernel::decode || l.kernel == Kernel::mla_mma ||
         caps.wgmma != (l.kernel == Kernel::mma_prefill));
   if (l.kernel == Kernel::mma_prefill) CHECK(l.shared_bytes + 1024 <= kPortableSharedBytes);
+  if (l.kernel == Kernel::decode_wgmma) {
+    // The mainloop holds two stages, and FP8's widened stages follow from there being `kStages`.
+    CHECK(!p.batch_invariant && l.stages > 2 && l.stages <= decode_wgmma::kStages && l.lookup_steps >= 1);
+    CHECK(p.cache_dtype != DType::e4m3 || l.stages == decode_wgmma::kStages);
+  }
   if (l.kernel == Kernel::decode || l.kernel == Kernel::mla_mma) {
     CHECK(l.stages >= 1 && l.stages <= kMaxStages && l.lookup_steps >= 1);
     CHECK(l.shared_bytes + kMaxStaticSharedBytes <= caps.shared_per_block);
@@ -74,6 +80,8 @@ int main() {
   print("Llama-3-70B at TP 8, 32 x 4k in FP8", call(32, 1, 4096, 1, 8, 128, DType::e4m3));
   print("Llama-3-70B at TP 8, 4 x 16k, 8 tokens", call(4, 8, 16384, 1, 8, 128));
   print("Llama-3-8B, a prompt of 2k", call(1, 2048, 2048, 8, 4, 128));
+  print("Llama-3-8B, 64 x 4k, 32 tokens", call(64, 32, 4096, 8, 4, 128));
+  print("gpt-oss, a prompt of 2k", call(1, 2048, 2048, 8, 8, 64));
   print("Heads of 512, 32 x 4k", call(32, 1, 4096, 4, 8, 512));
   print("MLA, 16 heads, 1 x 8k", call(1, 1, 8192, 1, 16, 576));
   print("MLA, 16 heads, 128 x 4k in FP8", call(128, 1, 4096, 1, 16, 576, DType::e4m3));

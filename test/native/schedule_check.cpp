@@ -90,7 +90,7 @@ void check_batch(const Params& p, Tiling t, int blocks) {
 void check_tile(const Params& p, const Tiling& t, const Request& r,
                 const std::vector<prefill::WorkTile>& splits) {
   const int first_row = splits[0].tile.first_row,
-            end_row = lesser(first_row + prefill::kRows, r.q_len * p.group.value);
+            end_row = lesser(first_row + t.work_tile_rows.value, r.q_len * p.group.value);
   CHECK(first_row < end_row);
   for (int row : {first_row, draw(first_row, end_row - 1), end_row - 1}) {
     const KeyRange visible = visible_keys(p, r, p.group.quotient(row));
@@ -130,7 +130,8 @@ void check_work_tiles(const Params& p, const Tiling& t, int blocks, int key_alig
             used_slots.insert(work.first_slot + work.split).second);
       CHECK(work.first_slot + work.split == partial_slots + number);  // The combine finds it by its slot.
     }
-    CHECK(int(tiles.size()) == t.units(p, r) * (p.value_dim > 256 ? 2 : 1));
+    CHECK(int(tiles.size()) == p.kv_heads * ceil_div(r.q_len * p.group.value, t.work_tile_rows.value) *
+                                   (p.value_dim > 256 ? 2 : 1));
     for (const auto& [tile, splits] : tiles) {
       CHECK(int(splits.size()) == work_tiles.splits);
       check_tile(p, t, r, splits);
@@ -165,7 +166,9 @@ int main() {
     tiling.team_size = Divisor(draw(0, 1) ? 1 : draw(2, 7));
     check_batch<false>(p, tiling, draw(1, kMaxBlocks));
     check_batch<true>(p, tiling, draw(1, kMaxBlocks));
-    check_work_tiles(p, {prefill::kRowsLog2, 0, draw(5, 7)}, draw(1, 192), 1 << draw(0, 5));
+    Tiling work_tiling{prefill::kRowsLog2, 0, draw(5, 7)};
+    work_tiling.work_tile_rows = Divisor(draw(0, 1) ? prefill::kRows : prefill::kTallRows);
+    check_work_tiles(p, work_tiling, draw(1, 192), 1 << draw(0, 5));
 
     const Divisor divisor(1 + draw_up_to_bits(30));
     for (int x : {0, divisor.value - 1, divisor.value, draw(0, INT32_MAX), INT32_MAX}) {

@@ -15,7 +15,8 @@ import torch_fi_ops as fi
 # Each has 64 query rows in all, over one KV head.
 KERNELS = {
     "decode": (PAGED_DECODE, {"kv_heads": 1, "group": 16, "q_len": 4, "dim": 128, "tactic": 8}),
-    "prefill": (PAGED_PREFILL, {"kv_heads": 1, "group": 16, "q_lens": [4], "dim": 128}),
+    "decode_wgmma": (PAGED_DECODE, {"kv_heads": 1, "group": 16, "q_len": 4, "dim": 128}),
+    "prefill": (PAGED_PREFILL, {"kv_heads": 1, "group": 16, "q_lens": [4], "dim": 128, "tactic": WGMMA}),
     "mla_mma": (MLA_DECODE, {"heads": 16, "q_len": 4}),
     "mla_wgmma": (MLA_DECODE, {"heads": 16, "q_len": 4, "tactic": WGMMA}),
 }

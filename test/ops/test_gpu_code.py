@@ -37,10 +37,16 @@ def test_the_features_are_those_of_the_loaded_code():
     [
         (PAGED_PREFILL, PROMPT | {"dim": 64, "page_size": 3, "fp8": True}),
         (RAGGED_PREFILL, PROMPT | {"dim": 256, "batch_invariant": True}),
-        (PAGED_DECODE, {"lens": [3000], "q_len": 40, "dim": 128}),
+        (PAGED_DECODE, {"lens": [3000], "q_len": 70, "dim": 128}),
     ],
     ids=["paged", "ragged", "long draft"],
 )
 def test_many_rows_reach_a_prefill_kernel(case, keywords):
     name = "::prefill_kernel" if has_wgmma() else "::mma_prefill_kernel"
     assert any(name in event.name() for event in events_of([Call(case, case.make(**keywords), "cuda").run()]))
+
+
+def test_drafts_reach_wgmma_on_hopper():
+    call = Call(PAGED_DECODE, PAGED_DECODE.make(lens=[3000], q_len=5, dim=128), "cuda")
+    name = "::decode_wgmma_kernel" if has_wgmma() else "::decode_kernel"
+    assert any(name in event.name() for event in events_of([call.run()]))

@@ -1,7 +1,7 @@
 """Paged and ragged prefill on every path of the GPU's kernel. The CPU runs the same cases.
 
 That kernel is persistent. It works on tiles of 128 query rows, with a group's heads packed, by 128 keys,
-and may split one tile's keys across blocks.
+and may split one tile's keys across blocks. With heads of 64, tiles have 192 rows where that pads no more.
 """
 
 import math
@@ -11,6 +11,7 @@ import torch
 from calls import Call, shared_workspace
 from cases import PAGED_PREFILL, RAGGED_PREFILL
 from cases.case import FP8
+from cases.mla import WGMMA
 from test_attention import check_bad_data, logs, spoil
 from test_splits import WIDE_HEADS, check_twice, random_lens, sanitized, split_call
 
@@ -46,6 +47,19 @@ BATCHES = {
     "group wider than a tile": {"group": 130, "kv_heads": 1, "q_lens": [3, 1], "dim": 64},
     "edges of tiles": {"group": 1, "q_lens": [127, 128, 129, 128, 64], "lens": [127, 128, 129, 256, 257]},
     "more tiles than blocks": {"q_lens": [600], "lens": [600], "kv_heads": 8, "dim": 64},
+    "tiles of 192 rows, and their edges": {
+        "group": 1,
+        "q_lens": [191, 192, 193, 65],
+        "lens": [191, 300, 700, 65],
+        "dim": 64,
+    },
+    "tiles of 192 rows, in splits": sanitized(q_lens=[48, 47], lens=[5000, 60], kv_heads=1, dim=64, **BF16),
+    "tiles of 192 rows, among decodes": {
+        "q_lens": [1, 560, 0, 1],
+        "lens": [900, 560, 9, 1],
+        "dim": 64,
+        "window_left": 400,
+    },
     "not causal": {"causal": False},
     "not causal, more queries than keys": {"causal": False, "lens": [5, 0]},
     "more queries than keys": {"lens": [20, 36]},
@@ -118,8 +132,9 @@ PAGINGS = {
 
 
 def prefill_call(case, device, keywords, **call_keywords):
+    """The tactic keeps short queries on the prefill kernel."""
     unowned_keys = {"k_padding": (3, 5)} if case is RAGGED_PREFILL else {}
-    return split_call(case, device, PROMPTS | unowned_keys | keywords, **call_keywords)
+    return split_call(case, device, PROMPTS | {"tactic": WGMMA} | unowned_keys | keywords, **call_keywords)
 
 
 @both_ops
@@ -220,6 +235,16 @@ def test_bad_keys(fault, device):
     call = prefill_call(case, device, {"lens_dtype": torch.int64})
     spoil(call, name, index, value)
     check_bad_data(call, name, nan=slice(150, 187))
+
+
+@pytest.mark.parametrize("page", [0, 2999, 5999])
+def test_a_bad_page_spoils_every_split(page, device):
+    """The splits of a tile share out the check of the table."""
+    call = prefill_call(
+        PAGED_PREFILL, device, {**SHORT_OVER_LONG, "q_lens": [9, 9], "lens": [6000, 50], "page_size": 1}
+    )
+    spoil(call, "block_tables", (0, page), -1)
+    check_bad_data(call, "block_tables", nan=slice(0, 9))
 
 
 def test_ragged_keys_before_k(device):

@@ -103,26 +103,35 @@ __device__ __forceinline__ void add_splits(const Counters& counters, SplitSlots 
 // Combines slice number `slice` of `slices` of a unit's `items`, and writes the output. Row i of the unit
 // goes to `output_row(i)`, from its item `first_in_row` on. `thread` numbers the CTA's `kThreads`, in whole
 // warps. Neighbouring lanes share an item's splits.
+//
+// A warp that `warms_up` first goes through the code with no splits and no row. Past a kernel's first 64 KB,
+// fetching that code takes longer than running it, and a warp with time to spare can do so for all.
 template <int kThreads, class Items, class Combine = FloatCombine<Items::kColumns>, class OutputRows>
 __device__ __forceinline__ void combine_slice(const Params& p, const Counters& counters, SplitSlots slots,
                                               int items, int slice, int slices, int thread,
-                                              OutputRows output_row, int first_in_row = 0) {
+                                              OutputRows output_row, int first_in_row = 0,
+                                              bool warms_up = false) {
   const int size = ceil_div<unsigned>(items, slices), first = slice * size, end = lesser(first + size, items);
   // As many lanes to an item as have a batch to read, but no more than keep all items to one pass.
   const int useful_log2 = lesser(32 - __clz((slots.count - 1) / Combine::kBatch), 5);
   const int lanes_log2 = clamp(__clz(greater(end - first - 1, 0)) - __clz(kThreads) - 1, 0, useful_log2);
   const int lanes = 1 << lanes_log2;
 #pragma unroll 1
-  for (int base = first; base + ((thread & ~31) >> lanes_log2) < end; base += kThreads >> lanes_log2) {
+  for (int base = first; warms_up || base + ((thread & ~31) >> lanes_log2) < end; warms_up = false) {
     const unsigned item = base + (thread >> lanes_log2);
-    const OutputRow row = item < end ? output_row(item / Items::kPerRow) : OutputRow{};
+    const OutputRow row = !warms_up && item < end ? output_row(item / Items::kPerRow) : OutputRow{};
+    const SplitSlots own{row.out ? slots.count : 0, slots.first, slots.origin, slots.spacing};
     typename Combine::Sum sum;
+    int split = thread & (lanes - 1);
 #pragma unroll 1
-    for (int split = thread & (lanes - 1); row.out && split < slots.count; split += Combine::kBatch * lanes)
-      add_splits<Combine>(counters, slots, item, split, lanes, sum);
+    do {
+      add_splits<Combine>(counters, own, item, split, lanes, sum);
+    } while ((split += Combine::kBatch * lanes) < own.count);
     const auto all = Combine::across_lanes(sum, lanes);
-    if (row.out && (thread & (lanes - 1)) == 0)
-      row.write<Items>(p, first_in_row + item % Items::kPerRow, all);
+    // An item past the row's end stores nothing.
+    if (warms_up || (row.out && (thread & (lanes - 1)) == 0))
+      row.write<Items>(p, warms_up ? kMaxHeadDim : first_in_row + item % Items::kPerRow, all);
+    if (!warms_up) base += kThreads >> lanes_log2;
   }
 }
 

@@ -19,10 +19,16 @@ __device__ __forceinline__ void prefetch_kv(const Params& p, const Launch& l, in
   if (index >= l.prefetch.requests) return;
   int key = l.prefetch.runs.remainder(run) * l.prefetch.keys;
   const int length = IndexWords().load(p.seq_lens, index, true).low;
-  if (p.window_left < kMaxKeys)
+  const auto look_up = [&](bool wanted) {
+    return PageId::of_entry(p, table_row(p, index), p.page_size.quotient(key), wanted && key < p.max_keys);
+  };
+  // Without a window, the two loads travel together.
+  PageId id = look_up(p.window_left >= kMaxKeys);
+  if (p.window_left < kMaxKeys) {
     key += (clamp(length, 0, kMaxKeys) - lesser(clamp(length, 0, kMaxKeys), p.max_q_len + p.window_left)) &
            -l.prefetch.keys;
-  const PageId id = PageId::of_entry(p, table_row(p, index), p.page_size.quotient(key), key < p.max_keys);
+    id = look_up(true);
+  }
   const KvSlot slot = KvSlot::of(p, 0, key, id.page());
   const int head = l.prefetch.heads.remainder(number), size = size_of(p.cache_dtype);
   const char *k = p.k.at(slot.page, slot.token, head), *v = p.v.at(slot.page, slot.token, head);

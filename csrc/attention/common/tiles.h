@@ -25,6 +25,15 @@ constexpr int stage_bytes(DType cache, int dim) { return 2 * stage_keys(cache, d
 
 }  // namespace decode
 
+namespace decode_wgmma {
+
+constexpr int kRows = 64, kMaxDim = 256, kProducerWarps = 4, kStages = 6;
+
+// `dim` is from `decode::padded_dim`.
+constexpr int step_keys(int dim) { return 8192 / dim; }
+
+}  // namespace decode_wgmma
+
 namespace mla {
 
 constexpr int kRopeDim = 64;
@@ -43,6 +52,8 @@ constexpr int row_bytes(DType cache, int value_dim) {
 namespace prefill {
 
 constexpr int kRowsLog2 = 7, kRows = 1 << kRowsLog2;
+// With heads of 64, the registers allow a third consumer warpgroup.
+constexpr int kTallRows = 192;
 
 // Smaller heads are padded with zeros, up to keys and values of 64/64, 128/128, 192/128, 256/256 or 512/256.
 inline int padded_key_dim(const Params& p) {
@@ -57,6 +68,10 @@ constexpr int tile_value_dim(int key_dim) { return key_dim == 192 ? 128 : lesser
 constexpr int step_keys(int key_dim) { return key_dim <= 192 ? 128 : key_dim == 256 ? 64 : 32; }
 // Where the registers allow it, q goes there. That frees its buffer for the next work tile's at once.
 constexpr bool q_in_registers(int key_dim) { return key_dim <= 128; }
+// Only that instantiation copies row by row, takes FP8 or has a soft cap, which keeps the other's code short.
+inline bool needs_general_kernel(const Params& p, int box_keys) {
+  return box_keys == 0 || p.cache_dtype == DType::e4m3 || p.softcap > 0;
+}
 
 }  // namespace prefill
 

@@ -63,10 +63,48 @@ Launch choose_decode(const Params& p, const DeviceCaps& caps) {
   return l;
 }
 
+bool is_aligned(const QueryView& x) {
+  return !((reinterpret_cast<uintptr_t>(x.data) | x.request_stride | x.token_stride | x.head_stride) % 16);
+}
+
+bool suits_decode_wgmma(const Params& p, const DeviceCaps& caps) {
+  using namespace decode_wgmma;
+  const int dim = decode::padded_dim(p), rows = query_rows(p), tiles_per_head = ceil_div(rows, kRows);
+  const bool can = caps.wgmma && dim <= kMaxDim && p.softcap == 0 && is_aligned(p.out);
+  // From 17 rows on, the decode kernel reads the keys twice (26.0 against 46.9 for 49 rows at 56 x 1k).
+  if (!can || p.batch_invariant || p.tactic.shape != Tactic::Shape::chosen || rows <= 16) return false;
+  if (tiles_per_head == 1) return true;
+  // The prefill kernel takes 128 rows in less time than two CTAs here take 64 each, and skips what a causal
+  // mask hides, but it starts 4 us later. It gains less where it would have to split its few tiles too.
+  const int64_t heads = int64_t{p.batch} * p.kv_heads, tiles = heads * tiles_per_head;
+  const int steps = Tiling{0, 0, ceil_log2(step_keys(dim))}.max_steps(p);
+  const int steps_per_block = heads <= 8 && tiles_per_head <= 4 ? 36 : 10;
+  return p.max_q_len <= 64 && tiles <= max_blocks(caps) &&
+         tiles * steps <= steps_per_block * max_blocks(caps);
+}
+
+Launch choose_decode_wgmma(const Params& p, const DeviceCaps& caps) {
+  using namespace decode_wgmma;
+  const int dim = decode::padded_dim(p), rows = query_rows(p), keys = step_keys(dim);
+  const int tiles_per_head = ceil_div(rows, kRows), team_size = choose_team_size(p, kRows, max_blocks(caps));
+  const int64_t units = int64_t{greater(p.batch, 1)} * ceil_div(p.kv_heads * tiles_per_head, team_size);
+  // A skewed batch of 74 takes 59.2 with an overhead of 4 steps, and 66.9 with 2.
+  Launch l{Kernel::decode_wgmma,
+           {ceil_log2(kRows), 0, ceil_log2(keys), p.batch > 8 ? 4 : 1},
+           {nullptr, lesser(rows, kRows) * dim / 8}};
+  l.tiling.team_size = Divisor(team_size), l.policy = cache_policy(tiles_per_head == 1);
+  l.tiling.long_range = 8, l.warms_up_combine = true;
+  l.tiling.unsplit_steps = 3;
+  const int max_splits = clamp(l.tiling.max_steps(p) / 2, 1, 64);
+  choose_teams(p, units, max_blocks(caps) / team_size, max_splits * units, l);
+  // A fifth stage of 32 KB only shares the memory out less evenly (62.9 against 66.9). FP8 needs all stages.
+  const int step_bytes = 2 * keys * dim * size_of(p.cache_dtype);
+  const int stages = p.cache_dtype == DType::e4m3 ? kStages : p.tactic.flips_memory ? 5 : 4;
+  choose_pipeline(p, caps, {true, keys / kProducerWarps, step_bytes, stages * step_bytes, 0}, l);
+  return l;
+}
+
 bool suits_prefill(const Params& p, const DeviceCaps& caps) {
-  const auto aligned = [](const QueryView& x) {
-    return !((reinterpret_cast<uintptr_t>(x.data) | x.request_stride | x.token_stride | x.head_stride) % 16);
-  };
   // From 17 rows on, the decode kernel reads the keys twice. That loses once TMA can copy them and there are
   // work tiles enough for every SM (78 against 146, and 35 against 49).
   const int rows = query_rows(p);
@@ -76,18 +114,27 @@ bool suits_prefill(const Params& p, const DeviceCaps& caps) {
   // A batch-invariant call must not choose by `max_q_len`, which the other requests have a say in. Beyond a
   // tile of rows, the decode kernel is too slow to be worth the tuner's trial.
   const bool wanted = p.batch_invariant ? p.packed() : rows > prefill::kRows || p.tactic.wants_wgmma(pays);
-  return wanted && p.cache_aligned && aligned(p.q) && aligned(p.out) && p.pages > 0 && p.max_keys > 0;
+  return wanted && p.cache_aligned && is_aligned(p.q) && is_aligned(p.out) && p.pages > 0 && p.max_keys > 0;
 }
 
 Launch choose_prefill(const Params& p, const DeviceCaps& caps) {
   using namespace prefill;
   const int key_dim = padded_key_dim(p), keys = step_keys(key_dim), box_keys = keys_within_a_page(p, keys);
   const bool may_split = !p.batch_invariant && p.max_keys > (kShortestSplitTile - 1) * keys;
+  const int whole_boxes = box_keys >= 8 ? box_keys : 0;  // A swizzle atom has 8 rows.
+  // A third warpgroup makes a row a tenth quicker (993 against 1108 at 1 x 8k), unless it only adds padding.
+  const int usual_rows =
+      greater(p.packed() ? p.q_tokens / greater(p.batch, 1) : p.max_q_len, 1) * p.group.value;
+  const bool is_tall =
+      key_dim == 64 && !needs_general_kernel(p, whole_boxes) &&
+      0.9 * kTallRows * ceil_div(usual_rows, kTallRows) < kRows * ceil_div(usual_rows, kRows);
+  const int tile_rows = is_tall ? kTallRows : kRows;
   Launch l{Kernel::prefill,
            {kRowsLog2, 0, ceil_log2(keys)},
-           {nullptr, may_split ? lesser(query_rows(p), kRows) * tile_value_dim(key_dim) / 8 : 0},
+           {nullptr, may_split ? lesser(query_rows(p), tile_rows) * tile_value_dim(key_dim) / 8 : 0},
            Divisor(p.tactic.blocks(max_blocks(caps), max_blocks(caps)))};
-  l.box_keys = box_keys >= 8 ? box_keys : 0;  // A swizzle atom has 8 rows.
+  l.tiling.work_tile_rows = Divisor(tile_rows), l.box_keys = whole_boxes, l.warms_up_combine = may_split;
+  l.policy = cache_policy(query_rows(p) <= tile_rows && !value_tiles_log2(p));
   return l;
 }
 
@@ -112,7 +159,9 @@ void choose_prefetch(const Params& p, Launch& l) {
 Launch choose(const Params& p, const DeviceCaps& caps) {
   if (!caps.wgmma && !p.latent && suits_prefill(p, caps) && mma_prefill::shape_of(p) >= 0)
     return mma_prefill::choose(p, caps);
-  const auto dense = caps.wgmma && suits_prefill(p, caps) ? choose_prefill : choose_decode;
+  const auto dense = suits_decode_wgmma(p, caps)            ? choose_decode_wgmma
+                     : caps.wgmma && suits_prefill(p, caps) ? choose_prefill
+                                                            : choose_decode;
   Launch l = (p.latent ? choose_mla : dense)(p, caps);
   choose_prefetch(p, l);
   return l;

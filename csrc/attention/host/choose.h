@@ -8,7 +8,7 @@
 
 namespace fi::attention {
 
-enum class Kernel : uint8_t { decode, mla_mma, mla_wgmma, prefill, mma_prefill };
+enum class Kernel : uint8_t { decode, mla_mma, mla_wgmma, prefill, mma_prefill, decode_wgmma };
 
 // A kernel's second parameter.
 struct Launch {
@@ -17,6 +17,8 @@ struct Launch {
   Counters counters;
   Divisor teams;             // Of `tiling.team_size` CTAs each.
   cuda::CachePolicy policy;  // For K and V.
+
+  bool warms_up_combine;  // See `combine_slice`.
 
   // `prefetch_kv` takes `runs` runs of `keys` keys for each of `heads` KV heads of the first `requests`
   // requests.
@@ -55,6 +57,8 @@ int64_t max_counters(const DeviceCaps& caps);
 // Each is defined beside its kernel, and instantiated per cache dtype or per dtype of the products.
 template <DType kCache>
 void launch_decode(const Params& p, const Launch& l, Gpu gpu);
+template <DType kCache>
+void launch_decode_wgmma(const Params& p, const Launch& l, Gpu gpu);
 void launch_mla_mma(const Params& p, const Launch& l, Gpu gpu);
 void launch_mla_wgmma(const Params& p, const Launch& l, Gpu gpu);
 template <DType kType>

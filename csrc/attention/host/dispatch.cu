@@ -11,6 +11,10 @@ void attend_cuda(const Params& p, const std::function<uint32_t*(int64_t)>& count
   if (l.kernel == Kernel::mla_mma) return launch_mla_mma(p, l, gpu);
   if constexpr (cuda::kWithHopper) {
     if (l.kernel == Kernel::mla_wgmma) return launch_mla_wgmma(p, l, gpu);
+    if (l.kernel == Kernel::decode_wgmma) {
+      return static_switch<DType::f16, DType::bf16, DType::e4m3>(
+          p.cache_dtype, [&]<DType kCache> { launch_decode_wgmma<kCache>(p, l, gpu); });
+    }
     if (l.kernel == Kernel::prefill) {
       // FP8 widens to fp16 four times as fast as to bf16, and queries in registers can follow it there.
       const bool narrows =

@@ -42,7 +42,8 @@ struct Plan {
     const bool warp_has_requests = 32 * warp * strip < p.requests();
     int64_t position = warp_has_requests ? cuda::warp_inclusive_sum(strip_cost) : 0;
     if (threadIdx.x % 32 == 31) warp_costs[warp] = position;
-    __syncthreads();
+    // The first warp alone need not wait for those that prefetch.
+    p.requests() > 32 ? __syncthreads() : __syncwarp();
 
     if (begin < end) {
       int64_t length = 0;

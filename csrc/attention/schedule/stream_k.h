@@ -33,6 +33,8 @@ struct Tiling {
   // Where one tile fills a CTA, a team of neighbouring CTAs shares a range and takes one tile of each unit
   // per CTA. They read the same keys at the same time, so only one of them goes past L2.
   Divisor team_size;
+  // Prefill's tiles (work_tiles.h) need not have a power of two of rows.
+  Divisor work_tile_rows{128};
 
   FI_HD int tiles_per_head(const Params& p, const Request& r) const {
     return cover(r.q_len * p.group.value, rows_log2);

@@ -66,12 +66,12 @@ class StreamKCta {
     if (stores) shared_.stored.arrive();
     if (warp == first_combiner / 32) shared_.residency.await_notice(l.counters);
     const int thread = threadIdx.x - first_combiner + (threadIdx.x < first_combiner ? kThreads : 0);
-    bool combines = shared_.residency.all_resident();
+    bool combines = shared_.residency.all_resident(), warms_up = l.warms_up_combine && !stores;
 #pragma unroll 1
     for (int block = blockIdx.x, next = 0;; next = block + 1, combines = true) {
 #pragma unroll 1
       for (Segment s = shared_.firsts[warp]; combines; s = last) {  // The range's two ends.
-        if (!s.empty() && split_of(t, s) != kUnsplit) combine(s, block, thread);
+        if (!s.empty() && split_of(t, s) != kUnsplit) combine(s, block, thread, warms_up), warms_up = false;
         combines = s.position != last.position;
       }
       if ((block = shared_.residency.next_adopted(next)) < 0) return cuda::cp_async_wait_all();
@@ -224,19 +224,21 @@ class StreamKCta {
   }
 
   // Combines the slice of `s`'s unit that falls to `block`.
-  __device__ __forceinline__ void combine(const Segment& s, int block, int thread) const {
+  __device__ __forceinline__ void combine(const Segment& s, int block, int thread, bool warms_up) const {
     const SplitCtas teams = plan.range.split_ctas(t, s);
     const auto combine_as = [&]<class Combine>(const Counters& counters, SplitSlots slots) {
       const int slice = team_of(block) - teams.first;
       combine_slice<kThreads, Items, Combine>(
-          p, counters, slots, items(s), slice, teams.count, thread, [&](int unit_row) {
+          p, counters, slots, items(s), slice, teams.count, thread,
+          [&](int unit_row) {
             const int row = unit_row >> t.tiles_log2;
             const Tile tile = Tile::of(p, t, s, team_rank(block) + unit_row - (row << t.tiles_log2));
             const OutputRow to = OutputRow::of(p, s, QueryRow::of(p, s, tile, row));
             // Polling any sooner would only get in the way of the CTA's own consumers.
             shared_.stored.wait(0);
             return to;
-          });
+          },
+          0, warms_up);
     };
     if constexpr (kInvariant) {
       if (plan.range.space.has_fixed_split_slots()) {

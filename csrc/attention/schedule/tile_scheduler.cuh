@@ -80,17 +80,20 @@ class TileScheduler {
   __device__ __forceinline__ void choose_split_steps(int half_share) {
     const int steps = t.steps(request),
               mean = greater(steps - (p.causal ? request.q_len >> (t.keys_log2 + 1) : 0), 1);
-    const float all_steps =
-        cuda::warp_reduce_sum(float(WorkTiles::of(p, t, request, INT32_MAX).count()) * mean, 1, 32);
+    const float own_steps = float(WorkTiles::of(p, t, request, INT32_MAX).count()) * mean;
+    const float all_steps = cuda::warp_reduce_sum(own_steps, 1, 32);
     float best = INFINITY;
 #pragma unroll 1
     for (int per_cta = 0; per_cta <= 2; ++per_cta) {
       const int candidate = per_cta ? greater(2 * half_share >> (per_cta - 1), kMinSplitSteps) : INT32_MAX;
       const WorkTiles tiles = WorkTiles::of(p, t, request, candidate);
-      const int longest =
-          __reduce_max_sync(cuda::kAllLanes, tiles.count() ? ceil_div<unsigned>(steps, tiles.splits) : 0);
+      const int length = tiles.count() ? ceil_div<unsigned>(steps, tiles.splits) : 0;
+      const int longest = __reduce_max_sync(cuda::kAllLanes, length);
+      const bool is_long = length > longest / 2;
       const float time =
-          makespan(__reduce_add_sync(cuda::kAllLanes, tiles.count()), all_steps, longest, per_cta, gridDim.x);
+          makespan(__reduce_add_sync(cuda::kAllLanes, tiles.count()), all_steps,
+                   __reduce_add_sync(cuda::kAllLanes, is_long ? tiles.count() : 0),
+                   cuda::warp_reduce_sum(is_long ? own_steps : 0, 1, 32), longest, per_cta, gridDim.x);
       if (time < best) best = time, split_steps = candidate;
     }
   }

@@ -1,8 +1,8 @@
 // How prefill cuts a batch into work tiles, which CTAs then take from a queue in order.
 //
-// A work tile is 128 query rows of one KV head, against the keys that they see or a split of them. Unlike
-// stream-K ranges, neighbouring work tiles read the same keys at the same time, which compute-bound tiles
-// need of L2. Within a request the longest come first, so that the queue drains evenly.
+// A work tile is 128 or 192 query rows of one KV head, against the keys that they see or a split of them.
+// Unlike stream-K ranges, neighbouring work tiles read the same keys at the same time, which compute-bound
+// tiles need of L2. Within a request the longest come first, so that the queue drains evenly.
 #pragma once
 
 #include "attention/common/tiles.h"
@@ -34,7 +34,8 @@ struct WorkTiles {
   // every tile as long as its request, there are never more than two partial results per CTA.
   static FI_HD WorkTiles of(const Params& p, const Tiling& t, const Request& r, int split_steps) {
     const int steps = t.steps(r);
-    return {p.kv_heads << value_tiles_log2(p), t.tiles_per_head(p, r),
+    return {p.kv_heads << value_tiles_log2(p),
+            t.work_tile_rows.quotient(r.q_len * p.group.value + t.work_tile_rows.value - 1),
             steps / 2 < split_steps ? 1 : lesser(steps / split_steps, kMaxSplits)};
   }
 
@@ -50,7 +51,8 @@ struct WorkTiles {
     while (section > 1 && r.length - r.first_key > kSectionKeys / section) section /= 2;
     const unsigned unit = number / splits, in_sections = unit / section,
                    sections = in_sections / tiles_per_head;
-    const int first_row = (tiles_per_head - 1 - (in_sections - sections * tiles_per_head)) << kRowsLog2;
+    const int rows = t.work_tile_rows.value;
+    const int first_row = (tiles_per_head - 1 - (in_sections - sections * tiles_per_head)) * rows;
     const int head = sections * section + (unit & (section - 1)), kv_head = head >> value_tiles_log2(p);
     WorkTile work{
         {r, index}, {kv_head, first_row, true}, (head - (kv_head << value_tiles_log2(p))) * kMaxTileColumns};
@@ -58,7 +60,7 @@ struct WorkTiles {
     work.split = number - unit * splits;
     work.first_slot = first_slot + unit * splits;
 
-    const KeyRange last = visible_keys(p, r, lesser(p.group.quotient(first_row + kRows - 1), r.q_len - 1));
+    const KeyRange last = visible_keys(p, r, lesser(p.group.quotient(first_row + rows - 1), r.q_len - 1));
     const int first = visible_keys(p, r, p.group.quotient(first_row)).first & -key_alignment;
     const int steps = last.count > 0 ? ((last.first + last.count - first - 1) >> t.keys_log2) + 1 : 0;
     const int begin = splits > 1 ? unsigned(work.split * steps) / splits : 0;
@@ -72,11 +74,15 @@ struct WorkTiles {
 };
 
 // An estimate, in steps, of how long `blocks` CTAs take over `count` work tiles that have `steps` in all.
-FI_HD float makespan(int count, float steps, int longest, bool splits, int blocks) {
-  constexpr float kOverheadSteps = 1.5f, kCombineSteps = 3;
-  const float mean = steps / count;
-  return ceil_div<unsigned>(count, blocks) * (mean + kOverheadSteps) + (longest - mean) +
-         (splits ? kCombineSteps : 0);
+// `long_count` of them, with `long_steps`, are near the `longest`. Those go in waves, and the others fill the
+// gaps. Each CTA stores and combines about `partials` partial results.
+FI_HD float makespan(int count, float steps, int long_count, float long_steps, int longest, int partials,
+                     int blocks) {
+  constexpr float kOverheadSteps = 1.5f, kCombineSteps = 1.5f;
+  const float mean = long_steps / long_count;
+  const float in_waves = ceil_div<unsigned>(long_count, blocks) * (mean + kOverheadSteps) + (longest - mean);
+  return greater(in_waves, (steps + count * kOverheadSteps) / blocks) +
+         (partials ? 1 + partials : 0) * kCombineSteps;
 }
 
 }  // namespace fi::attention::prefill

@@ -98,7 +98,7 @@ class CpAsyncCta : public StreamKCta<C::kThreads, C::kConsumerWarps, typename C:
     int key = first_key(s, s.first_step) + key_offset;
     // The consumers are still a few stages short of this segment.
     if (!speculating)
-      QueryRow::of(p, s, tile, lane & ((1 << t.rows_log2) - 1))
+      QueryRow::of(p, s, tile, threadIdx.x & ((1 << t.rows_log2) - 1))
           .prefetch(p, s, lane >> t.rows_log2, greater(32 >> t.rows_log2, 1));
     PageWindow pages;
     if (!this->template confirm<false>([&] { pages = PageWindow::load(p, table, entries, key); }))

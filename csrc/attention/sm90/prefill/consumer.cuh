@@ -1,8 +1,8 @@
 // A consumer warpgroup of the prefill kernel: 64 rows of each work tile.
 //
-// The two warpgroups ping-pong, as in FlashAttention-3. In its turn on the tensor cores, one forms the scores
-// of a step and multiplies the probs of the step before by V. Its softmax then runs during the other's turn,
-// and has to fit in it: every cycle beyond that is lost. The mainloop runs on from one work tile into the
+// The warpgroups ping-pong, as in FlashAttention-3. In its turn on the tensor cores, one forms the scores
+// of a step and multiplies the probs of the step before by V. Its softmax then runs during the others' turns,
+// and has to fit in them: every cycle beyond that is lost. The mainloop runs on from one work tile into the
 // next, so a tile's epilogue follows the next tile's first turn.
 #pragma once
 
@@ -20,7 +20,9 @@ class Consumer {
   using RowSoftmax = WgmmaSoftmax<C::kType>;
   using PerRow = typename RowSoftmax::PerRow;
   using SmemDescriptor = cuda::SmemDescriptor;
-  static constexpr int kThreads = 32 * kConsumerWarps, kFirstTurnBarrier = 1;
+  static constexpr int kLastWarpgroup = C::kConsumerWarps / 4 - 1;
+  // A turn's barrier has the warpgroup that takes it and the one before.
+  static constexpr int kFirstTurnBarrier = 1, kTurnThreads = 256;
 
  public:
   __device__ __forceinline__ Consumer(const Params& p, const Launch& l, Shared<C>& shared, int warp)
@@ -28,15 +30,18 @@ class Consumer {
 
   __device__ __forceinline__ void operator()() {
     mainloop();
+    // A CTA that had no work tile warms up the combine for the others, in pass -1.
 #pragma unroll 1
-    for (unsigned n = 0; const WorkTile* w = shared.combines.await(n);
-         shared.combines.consumer_release(n++)) {
-      const int rows = lesser(w->segment.request.q_len * p.group.value - w->tile.first_row, kRows);
-      combine_slice<kThreads, Items>(
-          p, l.counters, {w->splits, w->first_slot, w->first_slot, 1}, rows * Items::kPerRow, w->split,
-          w->splits, 32 * warp + lane,
+    for (int n = l.warms_up_combine && work == 0 ? -1 : 0;; ++n) {
+      const WorkTile* const w = n < 0 ? nullptr : shared.combines.await(n);
+      if (n >= 0 && !w) return;
+      const int rows = w ? lesser(w->segment.request.q_len * p.group.value - w->tile.first_row, C::kRows) : 0;
+      const SplitSlots slots = w ? SplitSlots{w->splits, w->first_slot, w->first_slot, 1} : SplitSlots{1};
+      combine_slice<32 * C::kConsumerWarps, Items>(
+          p, l.counters, slots, rows * Items::kPerRow, w ? w->split : 0, slots.count, 32 * warp + lane,
           [&](int i) { return OutputRow::of(p, w->segment, QueryRow::of(p, w->segment, w->tile, i)); },
-          w->first_column / Items::kColumns);
+          w ? w->first_column / Items::kColumns : 0, !w);
+      if (w) shared.combines.consumer_release(n);
     }
   }
 
@@ -72,7 +77,7 @@ class Consumer {
       if (more && work > 0) {
         take_turn();
       } else if (more) {  // The first turn has no probs to multiply.
-        if (warpgroup == 1) cuda::named_barrier_arrive<kThreads>(kFirstTurnBarrier);
+        if (warpgroup == kLastWarpgroup) hand_turn_on();
         shared.k_pipeline.consumer_wait(0);
         find_descriptors(0);
         start_scores();
@@ -86,13 +91,13 @@ class Consumer {
         cuda::wgmma_wait<0>();
         cuda::fence_operand(acc_o);
         if (warpgroup == 0)
-          cuda::named_barrier_sync<kThreads>(kFirstTurnBarrier);  // The turn that nobody took.
+          cuda::named_barrier_sync<kTurnThreads>(kFirstTurnBarrier);  // The turn that nobody took.
       }
       const RowSoftmax finished = softmax;
       softmax = {};
 #pragma unroll 1
       for (bool first_step = true;; first_step = false) {
-        if (C::kGeneral && !first_step && has_no_rows()) pass_turns();
+        if ((C::kGeneral || C::kTall) && !first_step && has_no_rows()) pass_turns();
         if (!first_step && (voted(steps_left == 0) || take_plain_steps())) break;
         if (more) softmax_with_max(first_step);
         if (first_step && work > 0) epilogue(finished);
@@ -170,14 +175,19 @@ class Consumer {
     accumulates = true;
   }
 
+  __device__ __forceinline__ void hand_turn_on() {
+    const int next = C::kTall ? (warpgroup == kLastWarpgroup ? 0 : warpgroup + 1) : 1 - warpgroup;
+    cuda::named_barrier_arrive<kTurnThreads>(kFirstTurnBarrier + next);
+  }
+
   __device__ __forceinline__ void take_turn() { begin_turn(), end_turn(); }
   __device__ __forceinline__ void begin_turn() {
     shared.k_pipeline.consumer_wait(step);
-    cuda::named_barrier_sync<kThreads>(kFirstTurnBarrier + warpgroup);
+    cuda::named_barrier_sync<kTurnThreads>(kFirstTurnBarrier + warpgroup);
     start_scores();
     shared.v_pipeline.consumer_wait(step - 1);
     start_values();
-    cuda::named_barrier_arrive<kThreads>(kFirstTurnBarrier + 1 - warpgroup);
+    hand_turn_on();
     find_descriptors(step + 1);
     cuda::wgmma_wait<1>();
     release_keys();
@@ -225,13 +235,13 @@ class Consumer {
     return voted(w.segment.request.q_len * p.group.value - w.tile.first_row <= 64 * warpgroup);
   }
 
-  // A warpgroup without rows leaves the tensor cores to the other, and the ALUs to the producers.
+  // A warpgroup without rows leaves the tensor cores to the others, and the ALUs to the producers.
   __device__ __forceinline__ void pass_turns() {
 #pragma unroll 1
     while (voted(steps_left > 0)) {
       shared.k_pipeline.consumer_wait(step);
-      cuda::named_barrier_sync<kThreads>(kFirstTurnBarrier + warpgroup);
-      cuda::named_barrier_arrive<kThreads>(kFirstTurnBarrier + 1 - warpgroup);
+      cuda::named_barrier_sync<kTurnThreads>(kFirstTurnBarrier + warpgroup);
+      hand_turn_on();
       shared.v_pipeline.consumer_wait(step - 1);
       shared.v_pipeline.consumer_release(step - 1);
       release_keys();

@@ -15,13 +15,16 @@
 //   2, 3     40          Copy K, and V. They widen FP8 in place.
 //   4 - 11   232         Two consumer warpgroups of 64 rows each (consumer.cuh).
 //
+// With heads of 64, a tile may instead have 192 rows, with q in shared memory. Warps 4 to 15 are then three
+// consumer warpgroups with 160 registers, and the producers have 32.
+//
 //   Barrier              Signals
 //   work, combines       A WorkTile is ready (full), or everyone who needs it is done with it (empty).
-//   q_, k_, v_pipeline   The buffer is ready for wgmma (full), or both warpgroups have read it (empty).
+//   q_, k_, v_pipeline   The buffer is ready for wgmma (full), or all warpgroups have read it (empty).
 //   page_checks.full     The work tile's `poisoned` is set.
 //   landed[K or V]       TMA has filled a stage that its producer must still widen or clear rows of.
 //   work_wanted          K's producer is four steps from the end of a work tile: time to claim the next.
-//   kFirstTurnBarrier    Two named barriers, one per warpgroup: it is that one's turn on the tensor cores.
+//   kFirstTurnBarrier    One named barrier per warpgroup: it is that one's turn on the tensor cores.
 //
 // Shared memory: 128 rows of q and the stages above, which come to 144 to 224 KB, and 1 KB else.
 #pragma once
@@ -33,9 +36,9 @@
 
 namespace fi::attention::prefill {
 
-// Accepted spills: the scheduler has only a producer's 40 registers, and runs once per work tile.
+// Accepted spills: the scheduler has only a producer's few registers, and runs once per work tile.
 template <class C>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(C::kThreads, 1)
     prefill_kernel(const __grid_constant__ Params p, const __grid_constant__ Launch l,
                    const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(cuda::kAtomBytes) uint8_t memory[];
@@ -47,13 +50,13 @@ __global__ void __launch_bounds__(kThreads, 1)
   __syncthreads();
 
   if (warp >= kProducerWarps) {
-    cuda::setmaxnreg<168, 232>();
+    cuda::setmaxnreg<C::kRegisters, C::kConsumerRegisters>();
     if (warp < kProducerWarps + kPrefetchWarps) prefetch_kv(p, l, warp - kProducerWarps);
     __syncwarp();
     cuda::pdl_wait();
     Consumer<C>(p, l, shared, warp - kProducerWarps)();
   } else {
-    cuda::setmaxnreg<168, 40>();
+    cuda::setmaxnreg<C::kRegisters, C::kProducerRegisters>();
     if (warp == 0) return schedule_work(p, l, shared);
     cuda::pdl_wait();
     cuda::pdl_launch_dependents();
@@ -86,12 +89,15 @@ void fi::attention::launch_prefill(const Params& p, const Launch& l, Gpu gpu) {
                             gpu);
   };
   const TensorMaps maps = l.box_keys ? TensorMaps{map(p.k, p.head_dim), map(p.v, p.value_dim)} : TensorMaps{};
+  const auto launch = [&]<class C> {
+    static_assert(sizeof(Shared<C>) <= 227 << 10);
+    cuda::launch<prefill_kernel<C>>({l.blocks(), C::kThreads, sizeof(Shared<C>)}, gpu, p, l, maps);
+  };
+  if (l.tiling.work_tile_rows.value == kTallRows)
+    return launch.template operator()<Config<kType, 64, false, kTallRows>>();
   static_switch<64, 128, 192, 256, 512>(padded_key_dim(p), [&]<int kKeyDim> {
-    static_switch<false, true>(
-        l.box_keys == 0 || p.cache_dtype == DType::e4m3 || p.softcap > 0, [&]<bool kGeneral> {
-          using C = Config<kType, kKeyDim, kGeneral>;
-          static_assert(sizeof(Shared<C>) <= 227 << 10);
-          cuda::launch<prefill_kernel<C>>({l.blocks(), kThreads, sizeof(Shared<C>)}, gpu, p, l, maps);
-        });
+    static_switch<false, true>(needs_general_kernel(p, l.box_keys), [&]<bool kGeneral> {
+      launch.template operator()<Config<kType, kKeyDim, kGeneral>>();
+    });
   });
 }

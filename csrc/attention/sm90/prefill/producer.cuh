@@ -59,14 +59,18 @@ __device__ __forceinline__ void widen_in_place(Tile& tile) {
   }
 }
 
-// A bad page spoils its whole request, so a work tile must know of those that it does not read too.
-__device__ __forceinline__ bool has_bad_data(const Params& p, const Segment& s) {
+// A bad page spoils its whole request, so a work tile must know of those that it does not read too. Its
+// splits share out the table, and the combine spreads the NaN.
+__device__ __forceinline__ bool has_bad_data(const Params& p, const WorkTile& work) {
+  const Segment& s = work.segment;
   const Request& r = s.request;
   bool bad = r.fault != Fault::none;
   if (p.ragged() || r.first_key == r.length) return bad;
-  const int last = p.page_size.quotient(r.length - 1);
+  const int first_page = p.page_size.quotient(r.first_key), last_page = p.page_size.quotient(r.length - 1);
+  const int share = unsigned(last_page - first_page) / work.splits + 1;
+  const int begin = first_page + work.split * share, last = lesser(begin + share - 1, last_page);
 #pragma unroll 1
-  for (int first = p.page_size.quotient(r.first_key) + threadIdx.x % 32; first <= last; first += 4 * 32) {
+  for (int first = begin + threadIdx.x % 32; first <= last; first += 4 * 32) {
     PageId ids[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i)
@@ -87,11 +91,11 @@ __device__ __forceinline__ void produce_q(const Params& p, Shared<C>& shared) {
       return QueryRow::of(p, work->segment, work->tile, first + threadIdx.x % 32);
     };
 #pragma unroll 1
-    for (int first = 0; !C::kQInRegisters && n > 0 && first < kRows; first += 32)
+    for (int first = 0; !C::kQInRegisters && n > 0 && first < C::kRows; first += 32)
       row_at(first).prefetch(p, work->segment);
     shared.q_pipeline.producer_acquire(n);
 #pragma unroll 1
-    for (int first = 0; first < kRows; first += 32) {
+    for (int first = 0; first < C::kRows; first += 32) {
       const QueryRow row = row_at(first);
       copy_rows<typename C::Queries>(shared.q.address() + 128 * first,
                                      row.exists ? row.in(p.q, work->segment) : nullptr, 2 * p.head_dim);
@@ -100,8 +104,8 @@ __device__ __forceinline__ void produce_q(const Params& p, Shared<C>& shared) {
     cuda::fence_proxy_async();
     shared.q_pipeline.producer_commit(n);
 
-    if (checked != work->segment.index) poisoned = has_bad_data(p, work->segment);
-    checked = work->segment.index;
+    if (checked != work->segment.index) poisoned = has_bad_data(p, *work);
+    checked = work->splits == 1 ? work->segment.index : -1;
     if (threadIdx.x % 32 == 0) shared.work[n].poisoned = poisoned;
     shared.page_checks.producer_commit(n);
     shared.work.consumer_release(n);
@@ -241,7 +245,7 @@ class KvProducer {
       for (int i = 0; i < kBoxes * kPanels; ++i) {
         const int box = i / kPanels, panel = i % kPanels;
         cuda::tma_load_4d(first_panel() + panel * Tile::kPanelBytes + 128 * (first + box) * l.box_keys, map,
-                          {first_pair + 64 * panel, boxes[box].x, head, boxes[box].y}, barrier);
+                          {first_pair + 64 * panel, boxes[box].x, head, boxes[box].y}, barrier, l.policy);
       }
     };
     const bool in_fours = l.box_keys <= C::kKeys / 4;

@@ -10,23 +10,28 @@
 
 namespace fi::attention::prefill {
 
-constexpr int kConsumerWarps = 8, kProducerWarps = 4, kThreads = 32 * (kConsumerWarps + kProducerWarps);
+constexpr int kProducerWarps = 4;
 
-// Only the `kGeneral` kernel copies row by row, takes FP8 or has a soft cap, which keeps the other's code
-// short.
-template <DType kDataType, int kPaddedKeyDim, bool kGeneralCopies>
+// See `needs_general_kernel` for `kGeneralCopies`.
+template <DType kDataType, int kPaddedKeyDim, bool kGeneralCopies, int kTileRows = prefill::kRows>
 struct Config {
   static constexpr bool kGeneral = kGeneralCopies;
   static constexpr DType kType = kDataType;
+  static constexpr int kRows = kTileRows, kConsumerWarps = kRows / 16,
+                       kThreads = 32 * (kConsumerWarps + kProducerWarps);
+  static constexpr bool kTall = kRows == kTallRows;
+  // Registers per thread: at the launch, and then of each role.
+  static constexpr int kRegisters = kTall ? 128 : 168, kConsumerRegisters = kTall ? 160 : 232,
+                       kProducerRegisters = kTall ? 32 : 40;
   static constexpr int kKeyDim = kPaddedKeyDim, kValueDim = tile_value_dim(kKeyDim),
                        kKeys = step_keys(kKeyDim);
   static constexpr int kStages = kKeyDim == 64 ? 4 : kKeyDim == 128 ? 3 : 2;  // Of K, and of V.
-  static constexpr bool kQInRegisters = q_in_registers(kKeyDim);
+  static constexpr bool kQInRegisters = q_in_registers(kKeyDim) && !kTall;
   static constexpr bool kTakesFp8 = kGeneral && (kType == DType::f16 || !kQInRegisters);
   // With such small heads the exponentials set the pace, so they start as soon as the scores are there,
   // during the warpgroup's own product with V. That takes a second set of probs, for which larger heads have
-  // no room.
-  static constexpr bool kOverlapsSoftmax = kKeyDim == 64;
+  // no room. A third warpgroup keeps the exponentials going without it.
+  static constexpr bool kOverlapsSoftmax = kKeyDim == 64 && !kTall;
   using Queries = Panels<kRows, kKeyDim>;
   using Keys = Panels<kKeys, kKeyDim>;
   using Values = Panels<kKeys, kValueDim>;
@@ -60,6 +65,7 @@ struct Shared {
 
   // For one thread of each producer warp.
   __device__ void init(int warp) {
+    constexpr int kConsumerWarps = C::kConsumerWarps;
     if (warp == 0) work.init(1, 0, kConsumerWarps + kProducerWarps - 1), work_wanted.init(1);
     if (warp == 1) q_pipeline.init(1, 0, kConsumerWarps), k_pipeline.init(1, 0, kConsumerWarps);
     if (warp == 2) v_pipeline.init(1, 0, kConsumerWarps);

@@ -1,0 +1,3 @@
+#include "attention/sm90/decode_wgmma/kernel.cuh"
+
+template void fi::attention::launch_decode_wgmma<fi::DType::f16>(const Params&, const Launch&, Gpu);
