@@ -77,11 +77,14 @@ def add_norm_linear(
     norm: Tensor,
     weight: Tensor,
     eps: float,
+    workspace: fi.Workspace,
     gate: Literal["silu"] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """With a communicator, `x` is this rank's term of a sum. Nothing writes the weights: they are frozen."""
     if comm is None:
-        return fi.add_rmsnorm_linear(x, residual, norm, weight, eps=eps, gate=gate, frozen=True)
+        return fi.add_rmsnorm_linear(
+            x, residual, norm, weight, eps=eps, gate=gate, frozen=True, workspace=workspace
+        )
     x, residual = comm.allreduce_add_rmsnorm(x, residual, norm, eps)
     return fi.linear(x, weight, gate=gate, frozen=True), residual
 
@@ -109,9 +112,14 @@ class Layer(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The hidden state comes and goes as `x + residual`, so that the next norm does the addition."""
         c = self.config
-        qkv, residual = add_norm_linear(self.comm, x, residual, self.attention_norm, self.qkv.weight, c.eps)
-        q, k, v = qkv.unflatten(-1, (-1, c.head_dim)).split([c.heads, c.kv_heads, c.kv_heads], dim=1)
-        q = fi.rope_append_kv(q, k, v, kv_cache, batch.slots, batch.positions, cos_sin)
+        qkv, norm = (self.qkv.weight, kv_cache, batch.slots, batch.positions, cos_sin), self.attention_norm
+        if self.comm is None:
+            q, residual = fi.add_rmsnorm_linear_rope_append_kv(
+                x, residual, norm, *qkv, eps=c.eps, frozen=True, workspace=workspace
+            )
+        else:
+            x, residual = self.comm.allreduce_add_rmsnorm(x, residual, norm, c.eps)
+            q = fi.linear_rope_append_kv(x, *qkv, frozen=True)
 
         paged = q, kv_cache[:, 0], kv_cache[:, 1], batch.block_tables, batch.seq_lens
         if batch.cu_seqlens_q is None:
@@ -123,7 +131,7 @@ class Layer(nn.Module):
 
         x = fi.linear(attended.flatten(1), self.out.weight, frozen=True)
         x, residual = add_norm_linear(
-            self.comm, x, residual, self.mlp_norm, self.gate_up.weight, c.eps, "silu"
+            self.comm, x, residual, self.mlp_norm, self.gate_up.weight, c.eps, workspace, "silu"
         )
         return fi.linear(x, self.down.weight, frozen=True), residual
 
@@ -167,4 +175,6 @@ class Llama(nn.Module):
         if batch.cu_seqlens_q is not None:
             last = batch.cu_seqlens_q[1:] - 1
             x, residual = x[last], residual[last]
-        return add_norm_linear(self.comm, x, residual, self.norm, self.head.weight, self.config.eps)[0]
+        return add_norm_linear(
+            self.comm, x, residual, self.norm, self.head.weight, self.config.eps, workspace
+        )[0]

@@ -6,6 +6,7 @@ from .cache import append_cache, append_kv, append_packed, rope_append_kv
 from .comm import Communicator
 from .indexer import indexer_scores
 from .linear import add_rmsnorm_linear, linear
+from .linear_rope import add_rmsnorm_linear_rope_append_kv, linear_rope_append_kv
 from .merge import merge_states
 from .norm import add_rmsnorm, add_rmsnorm_quant, gemma_add_rmsnorm, gemma_rmsnorm, rmsnorm, rmsnorm_quant
 from .sampling import sample, verify_draft
@@ -23,6 +24,7 @@ __all__ = [
     "__version__",
     "add_rmsnorm",
     "add_rmsnorm_linear",
+    "add_rmsnorm_linear_rope_append_kv",
     "add_rmsnorm_quant",
     "append_cache",
     "append_kv",
@@ -32,6 +34,7 @@ __all__ = [
     "gemma_rmsnorm",
     "indexer_scores",
     "linear",
+    "linear_rope_append_kv",
     "merge_states",
     "mla_decode",
     "paged_decode",

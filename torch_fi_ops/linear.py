@@ -83,7 +83,7 @@ def linear(
         weight_scale: For FP8 weights: fp32 `[1]`, `[N]` or `[ceil(N / 128), ceil(K / 128)]`.
         frozen: Promises that no launch still in flight writes `weight`, so that it may be loaded while the
             previous kernel runs.
-        workspace: Accepted as by the other ops. These kernels need none.
+        workspace: Needed by `add_rmsnorm_linear` alone, to do its norm in the same launch at up to 64 rows.
         out: `[..., N]`, or `[..., N / 2]` with a gate. Holds the result if given, and overlaps no input.
     """
     try:

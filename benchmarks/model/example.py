@@ -114,6 +114,22 @@ def add_rmsnorm_linear(
     return linear(normed, weight, **options), residual
 
 
+def add_rmsnorm_linear_rope_append_kv(
+    x: Tensor,
+    residual: Tensor,
+    norm: Tensor,
+    weight: Tensor,
+    kv_cache: Tensor,
+    *rope: Tensor,
+    eps: float,
+    **_: Any,
+) -> tuple[Tensor, Tensor]:
+    qkv, residual = add_rmsnorm_linear(x, residual, norm, weight, eps)
+    kv_heads, head_dim = kv_cache.shape[-2:]
+    q, k, v = qkv.unflatten(1, (-1, head_dim)).tensor_split([-2 * kv_heads, -kv_heads], 1)
+    return fi.rope_append_kv(q, k, v, kv_cache, *rope), residual
+
+
 @cache
 def peer_ops(row: Row) -> SimpleNamespace:
     """Stands in for `torch_fi_ops` in the example's model. On the CPU, our reference stands in for FA3."""
@@ -143,7 +159,7 @@ def peer_ops(row: Row) -> SimpleNamespace:
     return SimpleNamespace(
         linear=linear,
         add_rmsnorm_linear=add_rmsnorm_linear,
-        rope_append_kv=fi.rope_append_kv,
+        add_rmsnorm_linear_rope_append_kv=add_rmsnorm_linear_rope_append_kv,
         paged_decode=paged,
         paged_prefill=paged,
     )

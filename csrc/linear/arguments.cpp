@@ -62,7 +62,7 @@ Arg result(const Call& call, const char* name, MaybeTensor& tensor, const Arg& x
 
 }  // namespace
 
-Params describe(const Call& call, const Inputs& in, Results& results) {
+Params describe(const Call& call, const Inputs& in, Results& results, bool has_out) {
   const Arg x = call.input("x", in.x), weight = call.input("weight", in.weight);
   const Arg bias = call.input("bias", in.bias), scale = call.input("weight_scale", in.weight_scale);
   call.need_dims(x, 1, INT32_MAX, "[..., K]");
@@ -91,7 +91,7 @@ Params describe(const Call& call, const Inputs& in, Results& results) {
       call.fail("weight_bias is ", in.norm->weight_bias, ", but must be finite");
     new_residual = result(call, "new_residual", results.new_residual, x, x.shape);
   }
-  const Arg out = result(call, "out", results.out, x, with_last(x.shape, p.columns));
+  const Arg out = has_out ? result(call, "out", results.out, x, with_last(x.shape, p.columns)) : Arg{};
   // Every block reads all of x and the residual, so neither may be replaced in place.
   for (const Arg& input : {x, residual, norm_weight, weight, bias, scale}) {
     call.need_apart(out, input);

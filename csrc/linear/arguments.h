@@ -18,6 +18,8 @@ struct Inputs {
   const MaybeTensor& weight_scale;
   bool frozen;
   const NormInputs* norm = nullptr;
+
+  Inputs after_norm(const Tensor& normed) const { return {normed, weight, bias, gate, weight_scale, frozen}; }
 };
 
 // Those that the form has and the caller did not give are allocated.
@@ -25,7 +27,8 @@ struct Results {
   MaybeTensor out, new_residual;
 };
 
-// Checks every argument, and allocates the results that are missing.
-Params describe(const Call& call, const Inputs& in, Results& results);
+// Checks every argument, and allocates the results that are missing. With `has_out` false, `out` is left to
+// the caller.
+Params describe(const Call& call, const Inputs& in, Results& results, bool has_out = true);
 
 }  // namespace fi::linear

@@ -23,15 +23,26 @@ __device__ __forceinline__ float add_squares(const cuda::Chunk& values, float sq
   return squares;
 }
 
-// `sum * factor * (weight + weight_bias)`, rounded once. `weight` points at the chunk's norm weights.
+__device__ __forceinline__ cuda::Chunk apply_norm_weight(const Norm& norm, cuda::Chunk sum,
+                                                         const cuda::Chunk& weights) {
+#pragma unroll
+  for (int i = 0; i < cuda::kChunk; ++i) sum[i] *= weights[i] + norm.weight_bias;
+  return sum;
+}
+
+__device__ __forceinline__ cuda::RawChunk scale_chunk(DType type, cuda::Chunk values, float factor) {
+#pragma unroll
+  for (float& value : values.values) value *= factor;
+  return cuda::RawChunk::narrow(type, values);
+}
+
+// `sum * (weight + weight_bias) * factor`, rounded once. `weight` points at the chunk's norm weights.
 __device__ __forceinline__ cuda::RawChunk scale_chunk(DType type, const Norm& norm, cuda::Chunk sum,
                                                       float factor, const char* weight, bool aligned) {
   const cuda::Chunk weights = norm.weight.dtype == DType::f32
                                   ? cuda::RawChunk::load(DType::f32, weight, 8, aligned).widen(DType::f32)
                                   : cuda::RawChunk::load(type, weight, 8, aligned).widen(type);
-#pragma unroll
-  for (int i = 0; i < cuda::kChunk; ++i) sum[i] = sum[i] * factor * (weights[i] + norm.weight_bias);
-  return cuda::RawChunk::narrow(type, sum);
+  return scale_chunk(type, apply_norm_weight(norm, sum, weights), factor);
 }
 
 __device__ __forceinline__ float inverse_rms(const Params& p, float squares) {
@@ -82,14 +93,18 @@ struct Epilogue {
     if (!p.bias.data) return;
     const DType type = p.bias.dtype == DType::f32 ? DType::f32 : kType;
     const auto bias = [&](int row) { return cuda::load_float(type, p.bias.data + row * p.bias.stride); };
-    if (low >= 0) low_bias = bias(low);
-    if (high >= 0) high_bias = bias(high + (p.halves() - 1) * p.columns);
+    if (low >= 0) low_bias = bias(p.low_row(low));
+    if (high >= 0) high_bias = bias(p.low_row(high) + p.to_high());
+  }
+
+  __device__ __forceinline__ float4 add_bias(float4 sums) const {
+    return {sums.x + low_bias, sums.y + low_bias, sums.z + high_bias, sums.w + high_bias};
   }
 
   // From mma's fragment to the low and high results of its two rows of x. With a gate, only the low ones
   // count.
   __device__ __forceinline__ uint2 operator()(Gate gate, float4 sums) const {
-    sums = {sums.x + low_bias, sums.y + low_bias, sums.z + high_bias, sums.w + high_bias};
+    sums = add_bias(sums);
     if (gate != Gate::none)
       sums.x = activate(gate, sums.x) * sums.z, sums.y = activate(gate, sums.y) * sums.w;
     return {cuda::pack(kType, sums.x, sums.z), cuda::pack(kType, sums.y, sums.w)};

@@ -1,8 +1,9 @@
-// What a linear kernel is told. One struct describes the plain and the normalising form.
+// What a linear kernel is told. One struct describes every form.
 #pragma once
 
 #include <cmath>
 
+#include "cache/params.h"
 #include "core/views.h"
 
 namespace fi::linear {
@@ -40,12 +41,23 @@ struct WeightScales {
   FI_HD float at(int row, int k_block) const { return at(of_row(row), k_block); }
 };
 
+// The start of the workspace, where the blocks of a launch share out a norm. It is zero between launches.
+struct NormCounters {
+  uint64_t ready_rows;  // A bit for each.
+  uint32_t blocks_done;
+};
+static_assert(kMaxRows <= 64);
+
 // The add and RMSNorm that come before the product, if `residual.data` is set.
 struct Norm {
   RowView residual, new_residual;
   Floats weight;  // Contiguous.
   float eps, weight_bias;
+  // If set, each row is normalised once, into `normed`. Otherwise every block normalises the x that it reads.
+  NormCounters* counters;
+  char* normed;  // Contiguous.
 
+  FI_HD bool in_every_block() const { return residual.data && !counters; }
   FI_HD explicit operator bool() const { return residual.data; }
 };
 
@@ -53,7 +65,8 @@ struct Params {
   const char* weight;
   int64_t weight_stride;
   int k;
-  int columns;  // Of the result. With a gate, the weight has twice as many rows.
+  int columns;    // Of the result, or with RoPE its pairs. See `halves`.
+  int half_head;  // With RoPE, and then a power of two. Otherwise 0.
   DType dtype, weight_dtype;
   Gate gate;
   bool frozen;
@@ -63,9 +76,13 @@ struct Params {
   RowShape rows;
   RowView x, out;
   Norm norm;
+  const cache::RopeParams* rope;  // On the host. Its q, k and v are the sums, and our `out` is not used.
 
   FI_HD bool fp8() const { return weight_dtype == DType::e4m3; }
-  FI_HD int halves() const { return gate == Gate::none ? 1 : 2; }
+  // With a gate or RoPE, a column needs a low and a high row of the weight.
+  FI_HD int halves() const { return gate == Gate::none && !half_head ? 1 : 2; }
+  FI_HD int low_row(int column) const { return column + (column & -half_head); }
+  FI_HD int to_high() const { return gate == Gate::none ? half_head : columns; }
   FI_HD int weight_rows() const { return columns * halves(); }
 };
 

@@ -20,6 +20,9 @@ constexpr int kNormWarps = 4, kMaxNormRows = 32 * kNormWarps * 8 / kXBlock;
 // A fragment is a warp's fp32 sums for one row group and 8 rows of x.
 constexpr int kFragmentBytes = kGroupRows * 8 * 4;
 
+// With RoPE, a warp has the angles of this many fragments in registers.
+constexpr int kMaxRopeRuns = 4;
+
 struct Range {
   int begin, end;
 };
@@ -54,6 +57,7 @@ struct Tiling {
   FI_HD int group_of(int index) const { return index & (groups() - 1); }
   FI_HD int turn_of(int warp) const { return warp << turns_log2 >> 3; }
   FI_HD int first_token(int fragment) const { return fragment << turns_log2 & ~7; }
+  FI_HD int runs_per_warp() const { return ceil_div(tokens / 8, turns() * splits()); }
   FI_HD int fragments() const { return tokens >> turns_log2; }
 
   // Partial sums meet twice: those of a block's turns, and then those of the cluster's blocks. Each time, a

@@ -37,14 +37,13 @@ CPU = torch.device("cpu")
 TINY = checkpoint.PRESETS["tiny"]
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 
-REFERENCE_OPS = SimpleNamespace(
-    add_rmsnorm=reference.add_rmsnorm,
-    linear=reference.linear,
-    add_rmsnorm_linear=reference.add_rmsnorm_linear,
-    rope_append_kv=reference.rope_append_kv,
-    paged_decode=lambda *args, workspace, **options: reference.paged_decode(*args, **options),
-    paged_prefill=lambda *args, workspace, **options: reference.paged_prefill(*args, **options),
-)
+
+def without_workspace(function):
+    return lambda *args, workspace=None, **options: function(*args, **options)
+
+
+_OPS = "linear", "add_rmsnorm_linear", "add_rmsnorm_linear_rope_append_kv", "paged_decode", "paged_prefill"
+REFERENCE_OPS = SimpleNamespace(**{name: without_workspace(getattr(reference, name)) for name in _OPS})
 
 
 def assert_as_accurate(actual, plain, exact):

@@ -30,7 +30,7 @@ void check_memory(const Params& p, const Tiling& t, const DeviceCaps& device) {
         t.shared_bytes <= device.shared_per_block);
   // The swizzle repeats every 1,024 bytes.
   CHECK((t.x_offset | t.residual_offset | t.norm_weight_offset | t.stage_bytes) % 1024 == 0);
-  CHECK(t.tokens >= p.rows.count && (!p.norm || t.tokens <= kMaxNormRows));
+  CHECK(t.tokens >= p.rows.count && (!p.norm.in_every_block() || t.tokens <= kMaxNormRows));
 }
 
 void check_work(const Params& p, const Tiling& t) {
@@ -87,6 +87,7 @@ void check_reduction(const Tiling& t) {
     }
   }
   for (int rank = 0; rank < t.splits(); ++rank) {
+    CHECK(t.runs_received(rank) <= kConsumerWarps * t.runs_per_warp());
     // A block waits for as many bytes as it is sent, or it would hang.
     CHECK(int(received[rank].size()) == t.runs_received(rank) * t.splits());
     for (int run = 0; run < t.runs_received(rank); ++run) {
@@ -121,8 +122,19 @@ int main() {
     const int gated = draw(0, 1), n = (1 + draw_up_to_bits(18)) << gated, k = 16 * (1 + draw_up_to_bits(12));
     Params p = product(draw(1, 1 << draw(0, 6)), n, k, draw(0, 1), gated, draw(0, 1));
     if (draw(0, 1)) p.norm.weight.dtype = DType::f32;
-    if (p.norm && !fuses_norm(p)) p.norm = {};
+    p.aligned = true;
+    static NormCounters counters;
+    const NormForm form = choose_norm(p, device, draw(0, 1));
+    if (form == NormForm::own_launch) p.norm = {};
+    if (p.norm && form == NormForm::across_grid) p.norm.counters = &counters;
+    cache::RopeParams rope{};
+    if (!gated && draw(0, 1)) {
+      rope.rotary_dim = rope.kv.writes[0].width = 64 << draw(0, 3);
+      p.columns = rope.rotary_dim * draw(3, 100);
+      p = with_rope(p, rope, device).value_or(p);
+    }
     const Tiling t = choose_tiling(p, device);
+    CHECK(!p.rope || p.half_head % t.tile_columns == 0);
     check_memory(p, t, device);
     check_work(p, t);
     check_reduction(t);

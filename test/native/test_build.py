@@ -117,7 +117,7 @@ def test_each_folder_is_built_for_the_gpus_that_run_it(machine, monkeypatch):
     portable = [("80", "sm_80"), ("90", "sm_100"), ("90", "sm_120"), ("90", "compute_90")]
     for source, expected in (
         ("cuda/launch.cu", [*portable, ("90a", "sm_90a")]),
-        ("linear/sm90/kernel.cu", [("90a", "sm_90a")]),
+        ("linear/sm90/plain.cu", [("90a", "sm_90a")]),
         ("merge_states/kernel.cu", portable),
     ):
         assert set(re.findall(r"arch=compute_(\w+),code=(\w+)", flags[source])) == set(expected)

@@ -6,10 +6,10 @@ import pytest
 import torch
 from accuracy import difference
 from buffers import LAYOUTS
-from calls import Call, on_device
+from calls import Call, on_device, shared_workspace
 from cases import ADD_RMSNORM_LINEAR, LINEAR
 from cases.case import FP8, HALVES
-from gpu_kernels import late_copy
+from gpu_kernels import hogged_gpu, late_copy
 
 import torch_fi_ops as fi
 
@@ -91,12 +91,42 @@ def test_every_fp8_code_is_widened_exactly(dtype, rows, device):
 def test_new_residual_has_the_bits_of_add_rmsnorm(dtype, rows, device):
     a = on_device(device, ADD_RMSNORM_LINEAR.make(batch=rows, n=1000, k=2056, dtype=dtype))
     expected = fi.add_rmsnorm(a["x"], a["residual"], a["norm_weight"])[1]
-    assert difference(fi.add_rmsnorm_linear(**a)[1].cpu(), expected.cpu()) is None
+    for workspace in (None, shared_workspace(device)):
+        assert difference(fi.add_rmsnorm_linear(**a, workspace=workspace)[1].cpu(), expected.cpu()) is None
 
 
-@pytest.mark.parametrize(("magnitude", "gain"), [(1e4, 100.0), (1e-4, 1e-2)])
-def test_fp16_norm_whose_unnormalised_product_is_out_of_range(magnitude, gain, device):
-    values = ADD_RMSNORM_LINEAR.make(dtype=torch.float16, magnitude=magnitude, eps=1e-12)
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("n", "k"), [(8, 64), (40, 8200), (300, 2056)])
+@pytest.mark.parametrize("fp32_norm_weight", [False, True])
+def test_norm_shared_among_few_blocks_or_of_long_rows(fp32_norm_weight, n, k, device):
+    options = {"n": n, "k": k, "fp32_norm_weight": fp32_norm_weight, "weight_bias": 1.0}
+    for rows, dtype in zip([5, 17, 63, 64], [torch.float16, torch.bfloat16] * 2, strict=True):
+        Call(
+            ADD_RMSNORM_LINEAR, ADD_RMSNORM_LINEAR.make(batch=rows, dtype=dtype, **options), device
+        ).run().check()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("free_sms", [1, 7])
+def test_norm_does_not_wait_for_blocks_that_cannot_start(free_sms):
+    call = Call(ADD_RMSNORM_LINEAR, ADD_RMSNORM_LINEAR.make(batch=64, n=17000, k=272), "cuda")
+    first = call.run().check()
+    graph = torch.cuda.CUDAGraph()  # Allocating the temporary could wait for the GPU.
+    with torch.cuda.graph(graph):
+        call.run()
+    graph.replay()
+    call.reset()
+    with hogged_gpu(free_sms) as still_hogged:
+        graph.replay()
+        torch.cuda.current_stream().synchronize()
+        assert still_hogged()
+    call.check_same_bits(first, when="on a GPU that is mostly taken")
+
+
+@pytest.mark.parametrize("rows", [3, 40])
+@pytest.mark.parametrize(("magnitude", "gain"), [(8e3, 100.0), (1e-4, 1e-2)])
+def test_fp16_norm_whose_unnormalised_product_is_out_of_range(magnitude, gain, rows, device):
+    values = ADD_RMSNORM_LINEAR.make(batch=rows, dtype=torch.float16, magnitude=magnitude, eps=1e-12)
     values["norm_weight"] *= gain
     Call(ADD_RMSNORM_LINEAR, values, device).run().check()
 
@@ -144,9 +174,10 @@ def test_broadcast_rows(case, device):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("rows", [3, 40])
 @both_ops
-def test_frozen_covers_the_weight_alone(case):
-    call = Call(case, case.values("full", frozen=True), "cuda")
+def test_frozen_covers_the_weight_alone(case, rows):
+    call = Call(case, case.values("full", batch=rows, frozen=True), "cuda")
     first = call.run().check()
     for name in call.buffers.keys() - {"weight"}:
         call.reset()
@@ -160,16 +191,16 @@ def test_frozen_covers_the_weight_alone(case):
 @pytest.mark.parametrize("rows", [1, 16, 64])
 def test_overlapping_launches_give_the_bits_of_separate_ones(rows):
     a = on_device("cuda", ADD_RMSNORM_LINEAR.make(batch=rows, n=4096, k=2048))
-    down = a["weight"][:2048]
+    down, options = a["weight"][:2048], {"frozen": True, "workspace": shared_workspace("cuda")}
 
     def layers(between):
         x, residual = a["x"], a["residual"]
         for _ in range(50):
             x, residual = fi.add_rmsnorm_linear(
-                x, residual, a["norm_weight"], a["weight"], gate="silu", frozen=True
+                x, residual, a["norm_weight"], a["weight"], gate="silu", **options
             )
             between()
-            x = fi.linear(x, down, frozen=True)
+            x = fi.linear(x, down, **options)
             between()
         return x
 

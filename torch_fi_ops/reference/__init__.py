@@ -8,6 +8,7 @@ from .attention import mla_decode, paged_decode, paged_prefill, ragged_prefill, 
 from .cache import append_cache, append_kv, append_packed, rope_append_kv
 from .indexer import indexer_scores
 from .linear import add_rmsnorm_linear, linear
+from .linear_rope import add_rmsnorm_linear_rope_append_kv, linear_rope_append_kv
 from .merge import merge_states
 from .norm import add_rmsnorm, add_rmsnorm_quant, rmsnorm, rmsnorm_quant
 from .sampling import sample, verify_draft
@@ -16,12 +17,14 @@ from .topk import topk, topk_sigmoid, topk_softmax, topk_sqrt_softplus
 __all__ = [
     "add_rmsnorm",
     "add_rmsnorm_linear",
+    "add_rmsnorm_linear_rope_append_kv",
     "add_rmsnorm_quant",
     "append_cache",
     "append_kv",
     "append_packed",
     "indexer_scores",
     "linear",
+    "linear_rope_append_kv",
     "merge_states",
     "mla_decode",
     "paged_decode",

@@ -3,7 +3,7 @@
 vLLM compiles a model once for each range of token counts. We add that range, so larger steps keep all of
 vLLM's kernels and fusions. In a small step, a Llama layer becomes
 
-    add_rmsnorm_linear, rope_append_kv, attention, linear, add_rmsnorm_linear with its gate, linear
+    add_rmsnorm_linear_rope_append_kv, attention, linear, add_rmsnorm_linear with its gate, linear
 """
 
 import hashlib
@@ -52,6 +52,8 @@ class SmallStepPass(InductorPass):
             if self.norm:
                 self._fuse_norms(graph)
             rope.fuse(graph, self.split_rope)
+            _tidy(graph)
+            rope.fuse_with_products(graph)
             _tidy(graph)
         if self.users_pass:
             self.users_pass(graph)

@@ -14,7 +14,7 @@ from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name, direct_re
 
 import torch_fi_ops as fi
 
-from . import allreduce
+from . import allreduce, workspace
 
 GATES = (None, "silu", "gelu_tanh")  # An op takes the index.
 
@@ -84,7 +84,7 @@ def add_rmsnorm_linear(
     scale: Tensor | None,
     gate: int,
 ) -> tuple[Tensor, Tensor]:
-    options = linear_options(scale, gate)
+    options = linear_options(scale, gate) | {"workspace": workspace.current(x.device)}
     return fi.add_rmsnorm_linear(
         x, residual, norm_weight, weight, bias, eps, weight_bias=weight_bias, **options
     )
@@ -119,3 +119,52 @@ def rope_append_kv(
         q, k, v, k_cache, slots, positions, cos_sin, v_cache=v_cache, eps=eps, **options, **scales
     )
     return rotated, q.new_empty(0)
+
+
+def _qkv_results(x: Tensor, heads: int, head_size: int, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    residual = args[-4]
+    return (
+        x.new_empty(x.shape[0], heads, head_size),
+        x.new_empty(0),
+        x.new_empty(0 if residual is None else x.shape),
+    )
+
+
+@_op(_qkv_results)
+def linear_rope_append_kv(
+    x: Tensor,
+    heads: int,
+    head_size: int,
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    layer_name: LayerNameType,
+    positions: Tensor | None,
+    cos_sin: Tensor,
+    sin: Tensor | None,
+    residual: Tensor | None,
+    norm_weight: Tensor | None,
+    eps: float,
+    weight_bias: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The results of `rope_append_kv`, and the new residual if x first goes through a norm."""
+    _, layer, kv_cache, slots = get_attention_context(_resolve_layer_name(layer_name))
+    shared, nothing = workspace.current(x.device), x.new_empty(0)
+    if slots is None:  # The profiling run has no cache.
+        total = x.new_empty(0) if residual is None else x + residual
+        return x.new_zeros(len(x), heads, head_size), nothing, total.contiguous()
+    k_cache, v_cache, scales = layer.impl.split_cache(layer, kv_cache)
+    args = weight, k_cache, slots, positions, cos_sin, bias
+    options = {
+        "sin": sin,
+        "v_cache": v_cache,
+        "weight_scale": scale,
+        "frozen": True,
+        "workspace": shared,
+    } | scales
+    if residual is None or norm_weight is None:
+        return fi.linear_rope_append_kv(x, *args, **options), nothing, x.new_empty(0)
+    q, total = fi.add_rmsnorm_linear_rope_append_kv(
+        x, residual, norm_weight, *args, eps, weight_bias=weight_bias, **options
+    )
+    return q, nothing, total

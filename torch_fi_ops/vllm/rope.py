@@ -1,6 +1,7 @@
 """In small steps, one `rope_append_kv` replaces the norms of q and k, their rotation and the cache write."""
 
 import inspect
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from vllm.utils.torch_utils import _encode_layer_name
 
 from . import ops
 from .common import compiled_modules, extend
-from .graph import aten, before_reshapes, calls, emit, emit_pair, item_of, reshaped, value
+from .graph import aten, before_reshapes, calls, emit, emit_pair, item_of, replace, reshaped, value
 
 
 class WritesInGraph:
@@ -156,3 +157,48 @@ def fuse(graph: fx.Graph, split_rope: bool) -> None:
         rotated, written = emit_pair(graph, ops.rope_append_kv, *heads, layer_name, *found.table, *norms)
         write.replace_all_uses_with(written)
         q.replace_all_uses_with(rotated)
+
+
+def _projection(heads: tuple[fx.Node, ...]) -> fx.Node | None:
+    """The product whose result is exactly these q, k and v, if nothing else reads it."""
+    parts = [before_reshapes(x, only_user=True) for x in heads]
+    splits = {item_of(part, i, aten.split_with_sizes.default) for i, part in enumerate(parts)}
+    split = splits.pop()
+    if splits or split is None or len(split.users) != 3 or len(split.args[1]) != 3:
+        return None
+    if len(split.args) < 3 or split.args[2] not in (-1, value(split.args[0]).dim() - 1):
+        return None
+    result = before_reshapes(split.args[0], only_user=True)
+    product = result if calls(result, ops.linear) else item_of(result, 0, ops.add_rmsnorm_linear)
+    if product is None or product.args[-1] != 0 or value(heads[0]).shape[-1] != value(heads[2]).shape[-1]:
+        return None
+    width = sum(value(x).shape[1] * value(x).shape[2] for x in heads)
+    return product if value(result).shape[-1] == width else None
+
+
+def fuse_with_products(graph: fx.Graph) -> None:
+    """Where heads have no norm and pair their halves, the QKV product rotates them and writes the cache."""
+    for node in graph.find_nodes(op="call_function", target=ops.rope_append_kv):
+        layer_name, positions, cos_sin, sin, interleaved, q_norm, k_norm, _ = node.args[3:]
+        if interleaved or q_norm is not None or k_norm is not None:
+            continue
+        if (product := _projection(node.args[:3])) is None:
+            continue
+        x, *norm, weight, bias, scale, _ = product.args
+        x = emit(graph, aten.reshape.default, x, [-1, value(x).shape[-1]])
+        norm = [reshaped(norm[0], value(x)), *norm[1:]] if norm else [None, None, 0.0, 0.0]
+        rope = layer_name, positions, cos_sin, sin
+        fused = emit(
+            graph,
+            ops.linear_rope_append_kv,
+            x,
+            *value(node.args[0]).shape[1:],
+            weight,
+            bias,
+            scale,
+            *rope,
+            *norm,
+        )
+        node.replace_all_uses_with(fused)
+        for total in [user for user in product.users if item_of(user, 1, ops.add_rmsnorm_linear)]:
+            replace(total, emit(graph, operator.getitem, fused, 2))

@@ -3,7 +3,9 @@
 #pragma once
 
 #include "cuda/memory.cuh"
+#include "linear/sm90/grid_norm.cuh"
 #include "linear/sm90/multiply.cuh"
+#include "linear/sm90/rope.cuh"
 
 namespace fi::linear {
 
@@ -92,17 +94,23 @@ class Output {
     for (int i = 0; i < kTokens / 8; ++i) {
       const int down = i * row_step;
       if (down >= low_rows) break;
-      float4 sums = totals[i];
-      if (factors) {
-        const float2 pair = *reinterpret_cast<const float2*>(factors + row + down);
-        sums = {sums.x * pair.x, sums.y * pair.y, sums.z * pair.x, sums.w * pair.y};
-      }
-      const uint2 results = epilogue(p.gate, sums);
+      const uint2 results = epilogue(p.gate, scaled(totals[i], factors, i));
       const uint64_t first = address + down * p.out.strides[0], second = first + p.out.strides[0];
       store_u16(first, results.x, true);
       store_u16(first + 16, results.x >> 16, down < high_rows);
       store_u16(second, results.y, down + 1 < low_rows);
       store_u16(second + 16, results.y >> 16, down + 1 < high_rows);
+    }
+  }
+
+  // Gives `take` the number and the final sums of each of the first `kRuns` runs that has a row of x.
+  template <int kRuns, class Take>
+  __device__ __forceinline__ void each_run(const float4 (&totals)[kTokens / 8], const float* factors,
+                                           Take take) const {
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      if ((row & ~7) + i * row_step >= int(p.rows.count)) break;
+      take(i, epilogue.add_bias(scaled(totals[i], factors, i)));
     }
   }
 
@@ -112,6 +120,12 @@ class Output {
   const int row, row_step;
   const int low_rows, high_rows;  // From `row` on, for which that column is stored.
   const uint64_t address;
+
+  __device__ __forceinline__ float4 scaled(float4 sums, const float* factors, int run) const {
+    if (!factors) return sums;
+    const float2 pair = *reinterpret_cast<const float2*>(factors + row + run * row_step);
+    return {sums.x * pair.x, sums.y * pair.y, sums.z * pair.x, sums.w * pair.y};
+  }
 
   __device__ Output(const Params& p, const Tiling& t, int low, int high, int row)
       : p(p),
@@ -129,14 +143,16 @@ class Output {
   }
 };
 
-template <DType kType, bool kFp8, int kTokens>
-__device__ __forceinline__ void consume(const Params& p, const Tiling& t, Shared& shared, int warp,
-                                        bool normalizes) {
+// `rope` is null unless `kFused`, and is used only if `p.half_head` is set.
+template <DType kType, bool kFp8, int kTokens, bool kFused>
+__device__ __forceinline__ void consume(const Params& p, const cache::RopeParams* rope, const Tiling& t,
+                                        Shared& shared, int warp, bool normalizes) {
   constexpr int kXBytes = (kFp8 ? 2 : 1) * kTokens * kBlockBytes;  // For each K block.
+  constexpr bool kLargestFp8 = kFp8 && kTokens == kMaxRows;
   const Work work(t);
   const int lane = threadIdx.x % 32, group = t.group_of(warp), turn = t.turn_of(warp);
   const auto weight_row = [&](int tile, int high) {
-    return greater(column_of(p, t, tile, group, high), 0) + high * (p.halves() - 1) * p.columns;
+    return p.low_row(greater(column_of(p, t, tile, group, high), 0)) + high * p.to_high();
   };
   // L2 is coherent, so the first tile's bias and scales may come into it before the wait.
   if (p.bias.data) cuda::prefetch_l2(p.bias.data + weight_row(work.first_tile, lane % 2) * p.bias.stride);
@@ -144,6 +160,8 @@ __device__ __forceinline__ void consume(const Params& p, const Tiling& t, Shared
     cuda::prefetch_l2(p.scales.of_row(weight_row(work.first_tile, lane % 2)) +
                       lesser(work.steps.begin * t.depth + lane / 2 * 8, p.scales.last_block));
   }
+  const bool ropes = kFused && p.half_head;
+  if (kFused && p.norm.counters) normalize_across_grid<kType>(p, shared);
   const Multiplier<kType, kFp8, kTokens> multiplier(t, group, lane);
   const Reduction<kTokens> reduce(t, shared, work.rank, warp);
   // A warp with no rows only passes the stages on, unless its warpgroup needs it for wgmma.
@@ -168,23 +186,44 @@ __device__ __forceinline__ void consume(const Params& p, const Tiling& t, Shared
     int block = work.steps.begin * t.depth + turn;
     float2 next_scales = kFp8 ? scales_of(block) : float2{};
     const Output<kType, kTokens> output(p, t, tile, t.fragment_of_run(warp, work.rank));
+    RopeOutput<kType, kTokens> rotation{};
+    if (ropes) rotation.look_up(p, *rope, t, tile, t.fragment_of_run(warp, work.rank));
+    // With 64 rows in FP8, the angles' registers are not free until the products are done.
+    if (ropes && !kLargestFp8) rotation.load_angles(*rope);
 
     float sums[kTokens / 2] = {};
+    const auto each_stage = [&](auto multiply_block, auto finish) {
 #pragma unroll 1
-    for (int left = cuda::uniform(work.steps.end - work.steps.begin); left > 0;
-         --left, state.advance(t.stages)) {
-      uint32_t weights = first_weights + state.stage * t.stage_bytes,
-               x = first_x + state.stage * t.stage_bytes;
-      x_ready[state.stage].wait(state.phase);
-      shared.weights_full[state.stage].wait(state.phase);
+      for (int left = cuda::uniform(work.steps.end - work.steps.begin); left > 0;
+           --left, state.advance(t.stages)) {
+        uint32_t weights = first_weights + state.stage * t.stage_bytes,
+                 x = first_x + state.stage * t.stage_bytes;
+        x_ready[state.stage].wait(state.phase);
+        shared.pipeline.consumer_wait(state);
 #pragma unroll 1
-      for (int i = 0; i < blocks; ++i, weights += next_weights, x += next_x) {
+        for (int i = 0; i < blocks; ++i, weights += next_weights, x += next_x) multiply_block(weights, x);
+        finish();
+        shared.pipeline.consumer_release(state);
+      }
+    };
+    // With one scale a row, the products need not wait for each other. That gains up to 5% at 64 rows, and
+    // nothing at 32.
+    if (kLargestFp8 && p.scales.last_block == 0) {
+      if constexpr (kLargestFp8) {
+        each_stage([&](uint32_t weights, uint32_t x) { multiplier.start_unscaled(sums, weights, x); },
+                   [&] { multiplier.finish(sums); });
+#pragma unroll
+        for (int i = 0; i < kTokens / 2; ++i) sums[i] *= i % 4 < 2 ? next_scales.x : next_scales.y;
+      }
+    } else {
+      const auto add = [&](uint32_t weights, uint32_t x) {
         const float2 scales = next_scales;
         if (kFp8 && p.scales.last_block > 0) next_scales = scales_of(block += t.turns());
         multiplier.add(sums, weights, x, scales);
-      }
-      shared.empty[state.stage].arrive_after_warp();
+      };
+      each_stage(add, [] {});
     }
+    if (ropes && kLargestFp8) rotation.load_angles(*rope);
 
     float4 fragments[kTokens / 8];
 #pragma unroll
@@ -193,7 +232,13 @@ __device__ __forceinline__ void consume(const Params& p, const Tiling& t, Shared
     reduce(fragments);
     const bool scales_late = kScalesLate<kType> && normalizes;
     if (scales_late) shared.factors_ready.wait(0);
-    output.store(fragments, scales_late ? shared.factors : nullptr);
+    const float* const factors = scales_late ? shared.factors : nullptr;
+    if (ropes) {
+      output.template each_run<decltype(rotation)::kRuns>(
+          fragments, factors, [&](int run, float4 totals) { rotation.store(p, *rope, run, totals); });
+    } else {
+      output.store(fragments, factors);
+    }
   }
 }
 

@@ -38,7 +38,8 @@ class Multiplier {
     if constexpr (kFp8) {
       float products[kSums];
       if constexpr (kUsesWgmma) {
-        wgmma_fp8(products, weights + in_weights, descriptor(x));
+        wgmma_fp8(products, weights + in_weights, descriptor(x), false);
+        finish(products);
       } else {
         mma_fp8(products, weights + in_weights, x);
       }
@@ -54,6 +55,16 @@ class Multiplier {
         mma_16_bit(sums, a, x + in_x);
       }
     }
+  }
+
+  // For FP8 with wgmma, if a row has one scale, which the caller applies. `finish` waits for the sums.
+  __device__ __forceinline__ void start_unscaled(float (&sums)[kSums], uint32_t weights, uint32_t x) const {
+    wgmma_fp8(sums, weights + in_weights, descriptor(x), true);
+  }
+
+  static __device__ __forceinline__ void finish(float (&sums)[kSums]) {
+    cuda::wgmma_wait<0>();
+    cuda::fence_operand(sums);
   }
 
  private:
@@ -111,14 +122,13 @@ class Multiplier {
 #pragma unroll
     for (int i = 0; i < 4; ++i) cuda::wgmma<kType, false>(sums, a[i], x + 32 * i, true);
     cuda::wgmma_commit();
-    cuda::wgmma_wait<0>();
-    cuda::fence_operand(sums);
+    finish(sums);
   }
 
-  // wgmma reads x in order, so the weights come two at a time. The second half is widened while the first is
-  // multiplied.
-  __device__ __forceinline__ void wgmma_fp8(float (&products)[kSums], uint32_t weights,
-                                            cuda::SmemDescriptor x) const {
+  // wgmma reads x in order, so the weights come two at a time. Each half of a block is widened while the half
+  // before it is multiplied. The last is still in flight when this returns.
+  __device__ __forceinline__ void wgmma_fp8(float (&sums)[kSums], uint32_t weights, cuda::SmemDescriptor x,
+                                            bool accumulates) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       uint4 a[4];
@@ -131,11 +141,10 @@ class Multiplier {
       cuda::wgmma_fence();
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        cuda::wgmma<kType, false>(products, a[i], x + half * kXBlockBytes + 32 * i, half + i > 0);
+        cuda::wgmma<kType, false>(sums, a[i], x + half * kXBlockBytes + 32 * i, accumulates || half + i > 0);
       cuda::wgmma_commit();
+      if (accumulates) cuda::wgmma_wait<1>();
     }
-    cuda::wgmma_wait<0>();
-    cuda::fence_operand(products);
   }
 };
 

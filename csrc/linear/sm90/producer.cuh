@@ -1,7 +1,7 @@
 // The two threads of the Hopper kernel that fill its ring.
 #pragma once
 
-#include "linear/sm90/shared.cuh"
+#include "linear/sm90/grid_norm.cuh"
 
 namespace fi::linear {
 
@@ -27,36 +27,39 @@ __device__ __forceinline__ void load_blocks(uint32_t to, const CUtensorMap& map,
   }
 }
 
-template <bool kFp8>
+template <bool kFp8, bool kFused>
 __device__ __forceinline__ void produce_weights(const Params& p, const Tiling& t, const TensorMaps& maps,
                                                 Shared& shared) {
   const Work work(t);
   if (!p.frozen) cuda::pdl_wait();
-  cuda::PipelineState state{0, 1};
-  cuda::PipelineState oldest;
+  cuda::PipelineState state, oldest;
   int issued = 0;
+  // A block's loads and stores queue behind its weights, and the whole grid waits for a row of the norm.
+  // Pausing after one stage saves a layer 1.2 to 1.9 us, and not starting at all saves less.
+  const int pause = p.norm.counters && blockIdx.x < p.rows.count ? 1 : -1;
   int tile = work.first_tile;
   do {
     int step = work.steps.begin;
 #pragma unroll 1
     do {
+      if (kFused && issued == pause) shared.row_written.wait(0);
       // A copy of x queues behind every copy of weights before it, so only a few of those are in flight.
       if (issued++ >= t.in_flight) {
-        shared.weights_full[oldest.stage].wait(oldest.phase);
+        shared.pipeline.consumer_wait(oldest);
         oldest.advance(t.stages);
-        shared.empty[state.stage].wait(state.phase);
+        shared.pipeline.producer_acquire(state);
       }
-      cuda::arrive_expect_tx(shared.weights_full[state.stage], t.x_offset);
+      cuda::arrive_expect_tx(shared.pipeline.full[state.stage], t.x_offset);
       load_blocks(cuda::smem_address(shared.ring) + state.stage * t.stage_bytes, maps.weight,
-                  tile * t.tile_columns, step * t.depth, t.depth, t.tile_rows * kBlockBytes,
-                  has_whole_blocks<kFp8>(p), shared.weights_full[state.stage],
+                  kFused ? p.low_row(tile * t.tile_columns) : tile * t.tile_columns, step * t.depth, t.depth,
+                  t.tile_rows * kBlockBytes, has_whole_blocks<kFp8>(p), shared.pipeline.full[state.stage],
                   cuda::CachePolicy::evict_first);
       state.advance(t.stages);
     } while (++step < work.steps.end);
   } while ((tile += t.clusters) < t.tiles);
 }
 
-template <bool kFp8, int kTokens>
+template <bool kFp8, int kTokens, bool kFused>
 __device__ __forceinline__ void produce_activations(const Params& p, const Tiling& t, const TensorMaps& maps,
                                                     Shared& shared, bool normalizes) {
   const Work work(t);
@@ -64,7 +67,11 @@ __device__ __forceinline__ void produce_activations(const Params& p, const Tilin
   if (normalizes) cuda::prefetch_tensor_map(maps.residual);
   cuda::pdl_wait();
   cuda::pdl_launch_dependents();
-  cuda::PipelineState state{0, 1};
+  if (kFused && p.norm.counters) {
+    shared.rows_ready.wait(0);
+    fence_proxy_async_global();
+  }
+  cuda::PipelineState state;
 #pragma unroll 1
   for (int tile = work.first_tile; tile < t.tiles; tile += t.clusters) {
 #pragma unroll 1
@@ -77,7 +84,7 @@ __device__ __forceinline__ void produce_activations(const Params& p, const Tilin
       };
       const int k = step * blocks * kXBlock, element_bytes = p.norm.weight.stride;
       const int norm_weight_bytes = normalizes ? lesser(blocks * kXBlock, p.k - k) * element_bytes : 0;
-      shared.empty[state.stage].wait(state.phase);
+      shared.pipeline.producer_acquire(state);
       cuda::arrive_expect_tx(landed, t.norm_weight_offset - t.x_offset + norm_weight_bytes);
       load(t.x_offset, maps.x);
       if (normalizes) {
@@ -87,6 +94,7 @@ __device__ __forceinline__ void produce_activations(const Params& p, const Tilin
       }
     }
   }
+  if (kFused && p.norm.counters) release_counters(*p.norm.counters);
 }
 
 }  // namespace fi::linear

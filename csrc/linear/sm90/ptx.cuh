@@ -7,7 +7,7 @@
 
 namespace fi::linear {
 
-// Addresses and sizes are multiples of 16 bytes in both.
+// Addresses and sizes are multiples of 16 bytes.
 __device__ __forceinline__ void bulk_load(uint32_t to, const void* from, int bytes, cuda::Mbarrier& barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
@@ -39,6 +39,11 @@ __device__ __forceinline__ void store_shared(uint32_t address, float4 x) {
   asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(x.x), "f"(x.y), "f"(x.z),
                "f"(x.w)
                : "memory");
+}
+
+// Lets TMA read what ordinary stores, which this thread has synchronised with, wrote to global memory.
+__device__ __forceinline__ void fence_proxy_async_global() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
 // Makes initialised mbarriers visible to TMA and, after the cluster's barrier, to its other blocks.

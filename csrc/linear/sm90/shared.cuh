@@ -2,6 +2,7 @@
 // product.
 #pragma once
 
+#include "cuda/pipeline.cuh"
 #include "linear/common.cuh"
 #include "linear/sm90/ptx.cuh"
 #include "linear/tiling.h"
@@ -16,10 +17,14 @@ template <DType kType>
 constexpr bool kScalesLate = kType == DType::bf16;
 
 struct Shared {
-  cuda::Mbarrier weights_full[kMaxStages], x_full[kMaxStages], x_normed[kMaxStages], empty[kMaxStages];
-  cuda::Mbarrier partials_landed, squares_landed, factors_ready;
-  // Sums of squares by group of 8 norm threads, and by block and row. Then each row's inverse RMS.
-  alignas(8) float squares[kMaxNormRows];
+  // `full` is for the weights, which may come long before x. `empty` frees the whole stage.
+  cuda::Pipeline<kMaxStages> pipeline;
+  cuda::Mbarrier x_full[kMaxStages], x_normed[kMaxStages];
+  cuda::Mbarrier partials_landed, squares_landed, factors_ready, row_written, rows_ready;
+  int missing_row;
+  // Sums of squares by group of 8 norm threads or by consumer warp, and by block and row. Then each row's
+  // inverse RMS.
+  alignas(16) float squares[kMaxNormRows];
   float cluster_squares[kMaxSplits][kMaxNormRows], factors[kMaxNormRows];
   RowSquares<kNormWarps> row_squares;
   alignas(1024) char ring[1];

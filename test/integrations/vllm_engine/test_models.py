@@ -73,7 +73,7 @@ def test_gemma_2(tmp_path):
     model = checkpoint(tmp_path, "gemma2", **GEMMA)
     with engine(tmp_path, enforce_eager=False) as llm, counted_ops() as ops:
         assert_same_logprobs(llm, model, random_prompts(70, 5, 21))
-    assert ops["add_rmsnorm_linear"] * 2 == ops["rope_append_kv"] * 3
+    assert ops["add_rmsnorm_linear"] == 2 * ops["add_rmsnorm_linear_rope_append_kv"] > 0
 
 
 def test_gpt_oss(tmp_path):

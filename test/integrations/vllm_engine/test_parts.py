@@ -49,9 +49,10 @@ class TestCompiledLlama:
     def test_small_and_large_steps(self, served):
         assert_same_logprobs(*served, random_prompts(150, 5, 21))
 
-    def test_a_small_step_has_six_launches_a_layer(self, served):
+    def test_a_small_step_has_five_launches_a_layer(self, served):
         # The first norm has no residual, and the last feeds the LM head outside the compiled graph.
-        per_layer = {"rope_append_kv": 2, "paged_prefill": 2, "add_rmsnorm_linear": 3, "linear": 6}
+        per_layer = {"paged_prefill": 2, "add_rmsnorm_linear": 2, "linear": 5}
+        per_layer |= {"linear_rope_append_kv": 1, "add_rmsnorm_linear_rope_append_kv": 1}
         assert ops_of_one_step(served[0], 64) == per_layer | {"add_rmsnorm": 1, "sample": 1}
 
     def test_a_large_step_keeps_vllms_layers(self, served):

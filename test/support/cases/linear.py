@@ -45,7 +45,7 @@ def make_linear(
     )
 
 
-_NORM = {
+NORM_KEYWORDS = {
     "fp32_norm_weight": st.booleans(),
     # Squares that eps outweighs, and squares that overflow fp16.
     "magnitude": st.sampled_from([1.0, 1e-3, 1e3]),
@@ -70,7 +70,7 @@ def _keywords(draw, normalizes, device):
         "bias": st.sampled_from([None, "same", "fp32"]),
         "frozen": st.booleans(),
     }
-    return draw(st.fixed_dictionaries(common | (_NORM if normalizes else {}))) | {
+    return draw(st.fixed_dictionaries(common | (NORM_KEYWORDS if normalizes else {}))) | {
         "gate": gate,
         "scales": scales,
     }
@@ -123,10 +123,12 @@ def _case(name, **full):
     normalizes = name != "linear"
     # "full" is not frozen, since the tests of launches produce each of its tensors late.
     full |= {"inner": (1,), "n": 264, "scales": "block", "bias": "fp32", "gate": 1, "frozen": False}
+    # Variants allocate nothing, and a norm in fp16 has a temporary.
+    dtype = torch.bfloat16 if normalizes else torch.float16
     variants = {
         "bare": {},
         "full": full,
-        "frozen": {"n": 200, "k": 2056, "dtype": torch.float16, "bias": "same", "gate": 2, "frozen": True},
+        "frozen": {"n": 200, "k": 2056, "dtype": dtype, "bias": "same", "gate": 2, "frozen": True},
     }
     return Case(name, partial(make_linear, normalizes), partial(_keywords, normalizes), variants, _bad)
 
