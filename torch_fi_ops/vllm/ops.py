@@ -84,7 +84,7 @@ def add_rmsnorm_linear(
     scale: Tensor | None,
     gate: int,
 ) -> tuple[Tensor, Tensor]:
-    options = linear_options(scale, gate) | {"workspace": workspace.current(x.device)}
+    options: dict[str, Any] = linear_options(scale, gate) | {"workspace": workspace.current(x.device)}
     return fi.add_rmsnorm_linear(
         x, residual, norm_weight, weight, bias, eps, weight_bias=weight_bias, **options
     )

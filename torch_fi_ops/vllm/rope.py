@@ -184,7 +184,8 @@ def fuse_with_products(graph: fx.Graph) -> None:
             continue
         if (product := _projection(node.args[:3])) is None:
             continue
-        x, *norm, weight, bias, scale, _ = product.args
+        args: tuple[Any, ...] = product.args
+        x, *norm, weight, bias, scale, _ = args
         x = emit(graph, aten.reshape.default, x, [-1, value(x).shape[-1]])
         norm = [reshaped(norm[0], value(x)), *norm[1:]] if norm else [None, None, 0.0, 0.0]
         rope = layer_name, positions, cos_sin, sin

@@ -67,8 +67,9 @@ __device__ __forceinline__ void init_barriers(Shared& shared, int warp, bool fus
 }
 
 // Only a `kFused` kernel has the code for RoPE and for a norm across the grid, and RoPE's parameters. Even
-// unused, they cost a small product 0.4 us. Accepted spills: 24 bytes in such a kernel for 64 rows in FP8,
-// where 10 warps leave a thread 168 registers. None is in a loop over K.
+// unused, they cost a small product 0.4 us.
+// Accepted spills: 24 bytes in such a kernel for 64 rows in FP8, where 10 warps leave a thread 168 registers.
+// None is in a loop over K.
 template <DType kType, bool kFp8, int kTokens, bool kFused>
 __global__ void __launch_bounds__(threads(kTokens <= kMaxNormRows), 1)
     linear_kernel(const __grid_constant__ Tiling t, const __grid_constant__ Params p,
