@@ -6,9 +6,9 @@
 
 namespace fi::topk {
 
-// Up to this length, every block of a cluster selects from the whole row, which is quicker than their
+// Up to this many tiles, every block of a cluster selects from the whole row, which is quicker than their
 // exchanges.
-constexpr int kShortRow = 8 * kTile;
+constexpr int kFewTiles = 8;
 
 // The warps that work on a row. The host knows only its width, so it may have launched more.
 struct Team {
@@ -31,9 +31,8 @@ struct Share : Team {
   int first, end;
 
   // `team` is the launch's.
-  static __device__ __forceinline__ Share of(const Extent& row, Team team) {
-    const auto tiles = Tiles<kType>::of(row);
-    if (row.length <= kShortRow) team.writers = team.cluster, team.cluster = {};
+  static __device__ __forceinline__ Share of(const Tiles<kType>& tiles, Team team) {
+    if (tiles.count() <= kFewTiles) team.writers = team.cluster, team.cluster = {};
     const int each = (tiles.count() + team.cluster.size() - 1) >> team.cluster.size_log2,
               first = each * team.cluster.rank;
     team.warps_log2 = lesser(team.warps_log2, each > 16 ? 5 : each > 8 ? 4 : 3);

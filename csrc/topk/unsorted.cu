@@ -35,10 +35,11 @@ struct Shared {
   uint32_t range[2];                // The least and the largest key of this block's crowded candidates.
   uint32_t ranges[2][kMaxCluster];  // Every block's.
   int losers[kMaxWarps + 1];        // Ahead of what this block writes, then in each warp's part.
+  Extent row;
   cuda::Mbarrier inbox;
   int list[];  // Room for k ids and the candidates.
 
-  // Before a barrier.
+  // For the histogram's warps, before a barrier.
   __device__ void init() {
     histogram.init();
     if (threadIdx.x < kMaxCandidates / 4) reinterpret_cast<uint4*>(keys)[threadIdx.x] = {};
@@ -124,13 +125,13 @@ __device__ __forceinline__ Listed list_ids(const Share<kType>& share, const Binn
   for (int tile = share.first + warp, parity = 0; tile - warp < share.end; tile += warps, parity ^= 1) {
     uint32_t better = 0, candidates = 0;
     if (tile < share.end) {
+      if (tile + warps < share.end) share.tiles.prefetch(tile + warps);
       if (tile - warp > share.first) {
         Words bins;
         packed.inside = share.tiles.load(tile, bins);
         binning.map(bins);
         packed.pack(bins);
       }
-      if (tile + warps < share.end) share.tiles.prefetch(tile + warps);
       better = packed.before(cut.bin);
       candidates = packed.before(cut.bin + 4) & ~better;
       if (is_crowded(cut) && __any_sync(kAllLanes, candidates)) widen(share.tiles, tile, candidates, s.range);
@@ -275,33 +276,47 @@ __device__ __forceinline__ void prefetch_pages(const BlockTables& tables, const 
     cuda::prefetch_l2(tables.pages_of(row.request).data + lesser(entry, last) * tables.pages.stride);
 }
 
-// Accepted spills: one word in the fp32 kernel, whose 64 registers let 1,024 threads each load 32 values at
-// once.
+// Sets up shared memory and waits for the previous kernel. One warp reads the row's extent for all.
+template <DType kType>
+__device__ __forceinline__ Extent begin(const SelectParams& p, const Layout& layout, uint32_t index,
+                                        const Team& team, Shared& s) {
+  const bool reads = team.warp == lesser(Histogram::kWarps, team.warps() - 1);
+  if (reads) Extent::prefetch(p, index);
+  if (team.warp < Histogram::kWarps) {
+    // With few rows, reading past a short one costs less than waiting for its length.
+    if (layout.prefetches && team.cluster.rank == 0 && 32 * threadIdx.x < p.columns)
+      cuda::prefetch_l2(p.x.row(index) + 32 * threadIdx.x * size_of(kType));
+    s.init();
+  }
+  if (team.cluster.size_log2) Cluster::announce_start();
+  cuda::pdl_wait();
+  cuda::pdl_launch_dependents();
+  if (reads) {
+    const Extent row = Extent::of(p, index, kType);
+    if (threadIdx.x % 32 == 0) s.row = row;
+  }
+  __syncthreads();
+  Extent row = s.row;
+  __builtin_assume(__isGlobal(row.data));
+  return row;
+}
+
+// Accepted spills: a few words, where 64 registers let 1,024 threads each load 32 values at once.
 template <DType kType>
 __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     unsorted_kernel(const __grid_constant__ SelectParams p, const __grid_constant__ Layout layout) {
-  const int cluster_log2 = layout.cluster_log2, warps_log2 = layout.warps_log2;
   extern __shared__ __align__(16) char memory[];
   Shared& s = *reinterpret_cast<Shared*>(memory);
-  const uint32_t index = blockIdx.x >> cluster_log2;
-  const Team launched{
-      {cluster_log2, int(blockIdx.x & ((1 << cluster_log2) - 1))}, warps_log2, cuda::warp_index()};
-  if (launched.warp == 0) Extent::prefetch(p, index);
-  // With few rows, reading past a short one costs less than waiting for its length.
-  if (layout.prefetches && launched.cluster.rank == 0 && threadIdx.x < 128 && 32 * threadIdx.x < p.columns)
-    cuda::prefetch_l2(p.x.row(index) + 32 * threadIdx.x * size_of(kType));
-  s.init();
-  __syncthreads();
-  if (cluster_log2) Cluster::announce_start();
-  cuda::pdl_wait();
-  cuda::pdl_launch_dependents();
+  const uint32_t index = blockIdx.x >> layout.cluster_log2;
+  const Cluster cluster{layout.cluster_log2, int(blockIdx.x - (index << layout.cluster_log2))};
+  const Team launched{cluster, layout.warps_log2, cuda::warp_index()};
+  const Extent row = begin<kType>(p, layout, index, launched, s);
+  if (row.length <= p.k) return write_whole_row<kType>(launched, {p, index, row}, row.length, p.k);
 
-  const Extent row = Extent::of(p, index, kType);
-  if (row.length <= p.k) {
-    write_whole_row<kType>(launched, {p, index, row}, row.length, p.k);
-    return;
-  }
-  const auto share = Share<kType>::of(row, launched);
+  // The warps that a short row does not need leave first, as they would slow the others.
+  const auto tiles = Tiles<kType>::of(row);
+  if (launched.warp >= kFewTiles && tiles.count() <= kFewTiles) return;
+  const auto share = Share<kType>::of(tiles, launched);
   if (share.cluster.size_log2) Cluster::wait_for_start();
   if (share.warp >= share.warps()) return;
   const int lane = threadIdx.x % 32;

@@ -10,9 +10,9 @@
 //   The last 4 (2 in a pair)  producer   Each looks up and copies its share of every stage's rows.
 //
 //   Barrier                  Signals
-//   pipeline.full            Every producer's copies into the stage have landed, and any `present` bits are
-//   set. pipeline.empty           Every consumer has read the stage. kFirstMTileBarrier + m   M tile m's
-//   warps have written, or read, their `Exchange`.
+//   pipeline.full            Every producer's copies into the stage have landed, and `present` is set.
+//   pipeline.empty           Every consumer has read the stage.
+//   kFirstMTileBarrier + m   M tile m's warps have written, or read, their `Exchange`.
 //
 // Shared memory: two or three stages, 12 KB of `Exchange` per M tile and 6 to 10 KB of the plan's requests. A
 // batch-invariant call adds up to 80 KB of running sums.
