@@ -50,6 +50,8 @@ Launch choose_decode(const Params& p, const DeviceCaps& caps) {
            {ceil_log2(tile_rows), ceil_log2(unit), ceil_log2(keys * pipelines(dim) / unit), overhead_steps},
            {nullptr, items * (p.batch_invariant ? kItemsPerBinnedSum : 1)}};
   l.policy = cache_policy(tiles_per_head == 1);
+  // 16 rows at 43 x 464 take 15.1 with 8 steps and 17.6 with 3. Fewer rows have a cheaper combine.
+  if (rows > 8) l.tiling.unsplit_steps = 8;
   // At 1 x 1k, 7.6 with 2 steps, 7.8 with 4 and 9.3 with 8.
   const int min_split_steps = 5 * units >= 2 * max_blocks(caps) ? 4 : 2;
   const int max_splits = clamp(l.tiling.max_steps(p) / min_split_steps, 1, 64);
@@ -94,7 +96,7 @@ Launch choose_decode_wgmma(const Params& p, const DeviceCaps& caps) {
            {nullptr, lesser(rows, kRows) * dim / 8}};
   l.tiling.team_size = Divisor(team_size), l.policy = cache_policy(tiles_per_head == 1);
   l.tiling.long_range = 8, l.warms_up_combine = true;
-  l.tiling.unsplit_steps = 3;
+  l.tiling.unsplit_steps = 12;  // 64 rows at 11 x 600 take 17.7, against 23.7 with 8.
   const int max_splits = clamp(l.tiling.max_steps(p) / 2, 1, 64);
   choose_teams(p, units, max_blocks(caps) / team_size, max_splits * units, l);
   // A fifth stage of 32 KB only shares the memory out less evenly (62.9 against 66.9). FP8 needs all stages.

@@ -17,28 +17,32 @@ Launch choose_mla_mma(const Params& p, const DeviceCaps& caps) {
   const int team_size = choose_team_size(p, tile_rows, max_blocks(caps)),
             items = lesser(rows, tile_rows) * dim / 8;
   const int64_t units = int64_t{greater(p.batch, 1)} * ceil_div(tiles, team_size);
-  // Widening FP8 keeps the consumers too busy for the memory, unless two CTAs share an SM.
-  const bool pairs_up =
-      has_room && size_of(p.cache_dtype) == 1 && rows <= kMmaRows && 4 * units >= max_blocks(caps);
+  // Widening FP8 keeps the consumers too busy for the memory, unless two CTAs share an SM (125 against 129 at
+  // 128 x 4k). A sparse call's short units gain only once they outnumber the SMs (1004 against 1234 for 2,048
+  // tokens, but 91 against 89 for 128).
+  const bool pairs_up = has_room && size_of(p.cache_dtype) == 1 && rows <= kMmaRows &&
+                        (p.sparse ? 1 : 2) * units > max_blocks(caps);
   const int overhead_steps = p.batch <= 8 ? 1 : p.batch_invariant ? 4 : 2;
   Launch l{Kernel::mla_mma,
            {ceil_log2(tile_rows), 0, ceil_log2(kMmaKeys), overhead_steps},
            {nullptr, items * (p.batch_invariant ? kItemsPerBinnedSum : 1)}};
-  l.tiling.team_size = Divisor(team_size), l.policy = cache_policy(tiles == 1 && !p.sparse);
-  l.pairs_up = pairs_up;
+  l.tiling.team_size = Divisor(team_size), l.pairs_up = pairs_up;
+  // A prefill's later tokens read the same slots again. 128 decodes take 107 with `evict_first`, against 109.
+  l.policy = cache_policy(tiles == 1 && (!p.sparse || units <= max_blocks(caps)));
   // Teams are bound by their math, and keep as many CTAs busy with half the fixed splits.
   if ((p.packed() ? p.group.value : rows) > kMmaRows) ++l.tiling.fixed_split_log2;
   const int max_teams = lesser((pairs_up ? 2 : 1) * max_blocks(caps), kMaxBlocks) / team_size;
-  // Short ranges have four steps, or two if they are few or in FP8. For 2,048 slots that gives 10.7
+  // Short ranges have four steps, or two if they are few. For 2,048 slots that gives 10.7
   // against 11.5 with one step, and for four times as many 13.2 against 14.9 with two.
   const int steps = l.tiling.max_steps(p) - 1;
-  const int split_steps = size_of(p.cache_dtype) == 1 || units * team_size * steps <= 64 ? 2 : 4;
+  const int split_steps = units * team_size * steps <= 64 ? 2 : 4;
   choose_teams(p, units, max_teams, clamp(ceil_div(steps, split_steps), 1, 64) * units, l);
   // More in flight than saturates the memory only shares it out less evenly. Many rows hold a stage for
-  // longer (62.0 with 112 KB against 67.3 with 80).
-  const int kb_in_flight = pairs_up                                                                    ? 40
-                           : (rows > kMmaRows || size_of(p.cache_dtype) == 1) != p.tactic.flips_memory ? 112
-                                                                                                       : 80;
+  // longer (62.0 with 112 KB against 67.3 with 80), and scattered slots arrive later (109 against 111). Only
+  // packed rows are better off with less (86.5 against 87.9).
+  const bool needs_more =
+      rows > kMmaRows || (p.cache_dtype != DType::u8 && (p.sparse || p.cache_dtype == DType::e4m3));
+  const int kb_in_flight = pairs_up ? 40 : needs_more != p.tactic.flips_memory ? 112 : 80;
   choose_pipeline(p, caps,
                   {!pairs_up, 0, kMmaKeys * row_bytes(p.cache_dtype, dim), kb_in_flight << 10,
                    items * int(sizeof(BinnedSum<8>))},
@@ -71,7 +75,10 @@ Launch choose_mla_wgmma(const Params& p, const DeviceCaps& caps) {
   l.box_keys = p.page_size.value % 8 == 0 ? keys_within_a_page(p, kWgmmaKeys) : 0;
   l.tiling.long_range = 8;
   l.tiling.unsplit_steps = 10;  // At 96 requests of up to 543 keys, 36.1 against 51.2 with 6.
-  choose_teams(p, units, max_blocks(caps) / team_size, 32 * units, l);
+  // A lone unit needs more than 32 teams to keep the memory busy: 64 heads at 1 x 50k take 45.8 against 59.7,
+  // and 128 heads at 1 x 30k take 41.0 against 44.1.
+  const int64_t short_teams = greater<int64_t>(32 * units, team_size == 1 ? 64 : 44);
+  choose_teams(p, units, max_blocks(caps) / team_size, short_teams, l);
   return l;
 }
 
