@@ -107,6 +107,7 @@ __device__ __forceinline__ Sums raise_cut(const Row<kType>& row, Shared shared, 
       team.send(inbox + tile, {sums.above, sums.below}, lane);
   }
   team.receive(shared.tiles * sizeof(float2));
+  if (team.size > 1) __syncthreads();  // The exchange orders only what was sent, not the reads of `state`.
   Sums sums;
   for_own_tiles(shared.tiles, [&](int tile, bool) {
     const float2 both = inbox[tile];
