@@ -122,9 +122,12 @@ class Call:
             self.workspace.counters.zero_()  # Or every later test would fail too.
             self.fail_on("counters", problem)
         if returned is not None:
-            results |= {name: x.cpu() for name, x in zip(self.case.results, as_tuple(returned), strict=True)}
+            results |= dict(zip(self.case.results, as_tuple(returned), strict=True))
+            # What is unwritten is replaced and never read, since initcheck would report that.
             for name, mask in self.case.unwritten(results).items() if self.case.unwritten else ():
-                results[name] = results[name].masked_fill(mask, torch.nan)
+                written = results[name][~mask]
+                results[name] = torch.full_like(results[name], torch.nan).masked_scatter_(~mask, written)
+            results = {name: x.cpu() for name, x in results.items()}
         return results
 
     def check(self, returned=None):

@@ -100,7 +100,8 @@ def _bad(a):
 
 
 def _unwritten(results):
-    return {"scores": torch.arange(results["scores"].shape[1]) >= results["lengths"][:, None]}
+    scores, lengths = results["scores"], results["lengths"]
+    return {"scores": torch.arange(scores.shape[1], device=scores.device) >= lengths[:, None]}
 
 
 INDEXER_SCORES = Case(
