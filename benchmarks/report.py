@@ -36,13 +36,13 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
 
 def print_header(first: Result) -> None:
     print()
-    _print_line("microseconds", [*first.columns, "speed-up", "of limit"])
+    _print_line("microseconds", [*first.columns, "speed-up", "of limit"], first.columns)
 
 
 def print_row(result: Result) -> None:
     times = [_cell(result.us.get(name), "{:.2f}") for name in result.columns]
     ratios = [_cell(result.speedup, "{:.2f}x"), _cell(result.share_of_limit, "{:.0%}")]
-    _print_line(result.name, times + ratios)
+    _print_line(result.name, times + ratios, result.columns)
 
 
 def print_footer(family: Sequence[Result]) -> None:
@@ -52,12 +52,16 @@ def print_footer(family: Sequence[Result]) -> None:
             _cell(summary["speedup"].get(key), "{:.2f}x"),
             _cell(summary["share_of_limit"].get(key), "{:.0%}"),
         ]
-        _print_line(label, [""] * len(columns) + ratios)
+        _print_line(label, [""] * len(columns) + ratios, columns)
     relative = summary["time_over_ours"]
-    _print_line("time over ours, geometric mean", [_cell(relative.get(c), "{:.2f}x") for c in columns])
+    _print_line(
+        "time over ours, geometric mean", [_cell(relative.get(c), "{:.2f}x") for c in columns], columns
+    )
     if summary["host_us"]:
         _print_line(
-            "host time of an eager call", [_cell(summary["host_us"].get(c), "{:.1f}") for c in columns]
+            "host time of an eager call",
+            [_cell(summary["host_us"].get(c), "{:.1f}") for c in columns],
+            columns,
         )
     failures: dict[tuple[str, str], list[str]] = {}
     for result in family:
@@ -115,5 +119,6 @@ def _cell(value: float | None, pattern: str) -> str:
     return "-" if value is None else pattern.format(value)
 
 
-def _print_line(label: str, cells: Sequence[str]) -> None:
-    print(label.ljust(NAME_WIDTH) + "".join(cell.rjust(COLUMN_WIDTH) for cell in cells), flush=True)
+def _print_line(label: str, cells: Sequence[str], columns: Sequence[str]) -> None:
+    width = max(COLUMN_WIDTH, *(len(name) + 1 for name in columns))
+    print(label.ljust(NAME_WIDTH) + "".join(cell.rjust(width) for cell in cells), flush=True)
