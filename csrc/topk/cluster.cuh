@@ -64,8 +64,16 @@ struct Cluster {
     if (threadIdx.x == 0)
       ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &inbox.state,
                                      4 * words);
-    while (!ptx::mbarrier_try_wait_parity(ptx::sem_relaxed, ptx::scope_cluster, &inbox.state, pass % 2))
-      continue;
+    // CUDA 12.8's cuda::ptx lacks the relaxed form.
+    uint32_t landed;
+    do {
+      asm volatile(
+          "{ .reg .pred p; mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 p, [%1], %2; "
+          "selp.b32 %0, 1, 0, p; }"
+          : "=r"(landed)
+          : "r"(cuda::smem_address(&inbox)), "r"(pass % 2)
+          : "memory");
+    } while (!landed);
     asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
   }
 #else  // No cluster is launched there.
