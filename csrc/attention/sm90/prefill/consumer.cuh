@@ -60,7 +60,12 @@ class Consumer {
   KeyRange visible[2];
   KeyRange plain_keys;  // A step that starts in here needs no mask and no soft cap in any row of the warp.
   RowSoftmax softmax;
-  uint4 q[C::kQInRegisters ? C::kKeyDim / 16 : 1], probs[C::kKeys / 16];
+  uint4 q[C::kQInRegisters ? C::kKeyDim / 16 : 1];
+#if __CUDACC_VER_MAJOR__ < 13
+  uint4 probs[C::kKeys / 16] = {};  // If these start undefined, CUDA 12.8's ptxas serialises every wgmma.
+#else
+  uint4 probs[C::kKeys / 16];
+#endif
   float scores[C::kKeys / 2], acc_o[C::kValueDim / 2] = {};
 
   __device__ int row(int h) const { return 16 * warp + 8 * h + lane / 4; }
