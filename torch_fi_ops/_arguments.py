@@ -24,6 +24,9 @@ def check_types(wrapper: Callable[..., Any], arguments: Mapping[str, Any]) -> No
 
     A wrapper calls this only once a call has failed with one of `TYPE_ERRORS`, so a good call pays nothing.
     """
+    # From torch 2.14 on, a fake's error comes here too. Dynamo would fail on the hints, and hide that error.
+    if torch.compiler.is_dynamo_compiling():
+        return
     for name, hint in typing.get_type_hints(wrapper).items():
         kinds = typing.get_args(hint) or (hint,)
         if name in arguments and not any(isinstance(arguments[name], _ACCEPTED.get(k, k)) for k in kinds):
