@@ -52,8 +52,11 @@ class Sampling(Case):
     def check(self, returned: torch.Tensor | None = None) -> None:
         """The peers have other random numbers, so this asks only that the first rows' tokens were kept."""
         ids = self.ids if returned is None else returned
+        self._check_kept(self.sets[0][:4], ids[:4])
+
+    def _check_kept(self, logits: torch.Tensor, ids: torch.Tensor) -> None:
         options: dict[str, Any] = {"top_k": 0, "top_p": 1.0, "min_p": 0.0} | self.numbers
-        for row, token in zip(self.sets[0][:4].double(), ids.tolist(), strict=False):
+        for row, token in zip(logits.double(), ids.tolist(), strict=True):
             kept = row == row.max() if options["temperature"] == 0 else kept_tokens(row, **options)
             if token < 0 or not kept[token]:
                 raise AssertionError(f"wrong result: the options remove token {token}")

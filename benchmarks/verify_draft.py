@@ -41,4 +41,5 @@ class VerifyDraft(Sampling):
 
     def _check_first_request(self, returned: tuple[torch.Tensor, torch.Tensor] | None) -> None:
         ids, counts = returned or (self.ids, self.counts)
-        self.check(ids[0, : max(int(counts[0]), 1)])
+        count = max(int(counts[0]), 1)
+        self._check_kept(self.sets[0][:count], ids[0, :count])
