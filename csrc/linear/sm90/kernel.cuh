@@ -84,13 +84,16 @@ __global__ void __launch_bounds__(threads(kTokens <= kMaxNormRows), 1)
   __syncwarp();
   if (t.splits_log2) cluster_arrive();
   __syncthreads();
+  // The producers touch no other block, so they put the cluster's wait off. But racecheck lets no thread past
+  // it until all have come to it, and the producers would wait for the consumers in vain.
+  if (cuda::kForRacecheck && t.splits_log2) cluster_wait();
   if (warp == kWeightWarp) {
     if (cuda::elect_one()) produce_weights<kFp8, kFused>(p, t, maps, shared);
   } else if (warp == kActivationWarp) {
     if (cuda::elect_one()) produce_activations<kFp8, kTokens, kFused>(p, t, maps, shared, normalizes);
   }
   __syncwarp();
-  if (t.splits_log2) cluster_wait();
+  if (!cuda::kForRacecheck && t.splits_log2) cluster_wait();
   if (warp < kConsumerWarps) {
     const cache::RopeParams* given = nullptr;
     if constexpr (kFused) given = &rope;
