@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/base.h"
+#include "cuda/cluster.cuh"
 #include "cuda/sync.cuh"
 
 namespace fi::topk {
@@ -14,6 +15,12 @@ struct Cluster {
   int size_log2, rank;
 
   __device__ int size() const { return 1 << size_log2; }
+
+  // A block that has received from all the others knows that they have come as far as their sends. racecheck
+  // does not see that, so its build has the cluster's barrier in each exchange. For every thread.
+  __device__ void sync_for_racecheck() const {
+    if (cuda::kForRacecheck && size_log2) cuda::cluster_sync();
+  }
 
 #if __CUDA_ARCH__ >= 900
   // For every thread, once the block's mbarriers are set up.

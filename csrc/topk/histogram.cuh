@@ -40,7 +40,6 @@ class Histogram {
       accumulate(warp, before, after);
       if (cluster.size_log2) {
         share(cluster, after);
-        if (warp == 0) search_cluster(cluster, k, pass);
       } else if (before < k && k <= after[kPerThread - 1]) {
         uint32_t bin = kPerThread * threadIdx.x, end = after[0];
 #pragma unroll
@@ -50,6 +49,8 @@ class Histogram {
         cut_ = {4 * bin, int(k - before), int(end - before), 0, 0};
       }
     }
+    cluster.sync_for_racecheck();
+    if (cluster.size_log2 && warp == 0) search_cluster(cluster, k, pass);
     __syncthreads();
     return cut_;
   }

@@ -180,8 +180,10 @@ __device__ __forceinline__ void exchange_keys(const Team& team, const Extent& ro
   // The last threads are the least likely to have a candidate.
   if (const int i = (team.threads() >> cluster.size_log2) - 1 - first; i < 2)
     send(s.ranges[i][cluster.rank], s.range[i]);
-  if (!cluster.size_log2) return __syncthreads();
+  __syncthreads();  // No thread still reads the list, from which losers are struck next.
+  if (!cluster.size_log2) return;
   Cluster::receive(2 * cluster.size() + (is_crowded(cut) ? 0 : cut.candidates), pass, s.inbox);
+  cluster.sync_for_racecheck();
 }
 
 // 1 or 0. As a carry, this takes half the instructions of a comparison that is counted.
