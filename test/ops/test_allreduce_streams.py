@@ -74,6 +74,29 @@ def test_hidden_sizes(hidden):
             run_and_check(ranks, Exchange.draw(3, (tokens, hidden), BF16, form, "cuda"), aliases="in place")
 
 
+@pytest.mark.sanitize
+@every_algorithm
+@pytest.mark.parametrize(
+    ("count", "tokens", "hidden", "dtype"),
+    [(2, 70, 192, BF16), (3, 9, 2880, F16), (8, 5, 7680, BF16), (4, 3, 16392, BF16), (5, 5, 264, F32)],
+    ids=str,
+)
+def test_the_last_rank_to_start_waits_for_nothing(count, tokens, hidden, dtype, oneshot):
+    """A sanitizer may run one kernel at a time, so here all that the others would send has already come.
+
+    It is all ones. So is the sum, which in two-shot the rank is sent as well.
+    """
+    with streams(count, tokens, hidden, dtype) as ranks:
+        for form, comm in zip(forms_for(hidden), itertools.cycle(ranks.comms)):
+            ranks.buffers[comm.rank][ranks.GUARD : -ranks.GUARD].view(dtype).fill_(1)
+            parts = torch.ones(count, tokens, hidden, dtype=dtype)
+            parts[comm.rank] = 2 - count
+            side = Exchange(parts, form, "cuda").side(comm.rank)
+            side.call(comm, oneshot)
+            side.check()
+        ranks.check()
+
+
 @pytest.mark.parametrize("aliases", ALIASES)
 def test_ranks_may_differ_in_strides_and_alignment(aliases):
     with streams(4, 12, 2880) as ranks:
@@ -218,14 +241,19 @@ class Rounds:
             )
 
 
-@pytest.mark.parametrize("mode", ["eager", "replayed"])
-@pytest.mark.parametrize("count", [2, 4, 8])
-def test_10000_rounds_of_changing_sizes_and_values_with_a_slow_rank(count, mode):
+@pytest.mark.parametrize(
+    ("count", "mode", "calls"),
+    [
+        *itertools.product([2, 4, 8], ["eager", "replayed"], [10_000]),
+        pytest.param(3, "replayed", 100_000, marks=pytest.mark.stress),
+    ],
+)
+def test_many_rounds_of_changing_sizes_and_values_with_a_slow_rank(count, mode, calls):
     rounds = Rounds(count)
     with streams(count, 128, Rounds.HIDDEN, multiprocessors=4) as ranks:
         ranks.rehearse(*rounds.steps)
         steps = rounds.steps if mode == "eager" else [ranks.capture(rounds.steps)]
-        for lap in range(10_000 // Rounds.COUNT):
+        for lap in range(calls // Rounds.COUNT):
             rounds.redraw()
             ranks.run(*steps)
             rounds.check(lap)
