@@ -10,6 +10,9 @@ namespace {
 
 using cuda::kAllLanes;
 
+// Prefetches of one line queue at its slice of L2: from all blocks, they cost 16,384 tokens 3 us on an H100.
+constexpr int kBiasPrefetchBlocks = 128;
+
 struct Groups {
   Divisor size;
   int lanes_log2;  // If each group fills a power of two of lanes, and -1 otherwise.
@@ -88,7 +91,8 @@ __global__ void __launch_bounds__(32 * kWarpsPerBlock)
   int* const id_out = reinterpret_cast<int*>(p.ids.row(token)) + lane;
   uint32_t eligible = __funnelshift_lc(~0u, 0, greater(p.experts - first, 0));
   if (token < p.tokens && eligible) cuda::prefetch_l2(row + first * size_of(p.dtype));
-  if (p.bias.data && warp == 0 && eligible) cuda::prefetch_l2(p.bias.data + first * size_of(p.bias.dtype));
+  if (p.bias.data && blockIdx.x < kBiasPrefetchBlocks && warp == 0 && eligible)
+    cuda::prefetch_l2(p.bias.data + first * size_of(p.bias.dtype));
   cuda::pdl_wait();
   cuda::pdl_launch_dependents();
   if (token >= p.tokens) return;
