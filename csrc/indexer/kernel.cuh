@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   extern __shared__ __align__(cuda::kAtomBytes) char memory[];
   auto& shared = *reinterpret_cast<Shared<Product>*>(memory);
   const Tiling& t = l.tiling;
-  prefetch_keys(p, l.batch);
+  prefetch_inputs(p, l.batch);
   cuda::pdl_wait();
   cuda::pdl_launch_dependents();
 

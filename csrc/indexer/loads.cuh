@@ -170,16 +170,25 @@ struct QueryTile {
 };
 
 // A CTA needs three loads in a row to find its keys, and memory would idle meanwhile. But L2 serves all CTAs,
-// so each fetches some of a request's first keys, by a mapping that needs no plan. The upper warps do that, a
-// thread to a key, while the lower ones plan. L2 is coherent, so this is safe ahead of the PDL wait.
-__device__ __forceinline__ void prefetch_keys(const Params& p, const Divisor& batch) {
+// so each fetches a token's queries and some of a request's first keys, by a mapping that needs no plan. The
+// upper warps do that, a thread to a key, while the lower ones plan. Fetching more keys delays the plan's own
+// loads as much as it saves. L2 is coherent, so this is safe ahead of the PDL wait.
+__device__ __forceinline__ void prefetch_inputs(const Params& p, const Divisor& batch) {
   constexpr int kKeys = kThreads / 2;
   const int thread = threadIdx.x - kKeys;
   if (p.batch == 0 || thread < 0) return;
   const int request = batch.remainder(blockIdx.x), key = batch.quotient(blockIdx.x) * kKeys + thread;
-  const IndexWords page = page_of(p, p.table_row(request), key, key < p.max_keys);
+  const Indices row = p.table_row(request);
+  const IndexWords page = page_of(p, row, key, key < p.max_keys);
   const IndexWords length = IndexWords().load(p.seq_lens, request, true);
   if (thread <= p.batch) cuda::prefetch_l2(p.cu_seqlens_q.data + thread * p.cu_seqlens_q.stride);
+  if (blockIdx.x < p.tokens && thread < p.heads) {
+    cuda::prefetch_l2(p.q.at(blockIdx.x, thread));
+    cuda::prefetch_l2(p.weights.at(blockIdx.x, thread));
+  }
+  // The request's threads also share out its row of the table, a sector each.
+  if (8 * key < p.page_size.quotient(lesser<unsigned>(length.low, p.max_keys)))
+    cuda::prefetch_l2(row.data + 8 * key * row.stride);
   if (key >= length.low || !exists(p, page)) return;
   cuda::prefetch_l2(p.values_of(page.low, p.page_size.remainder(key)));
   if (key % 16 == 0) cuda::prefetch_l2(p.scale_of(page.low, p.page_size.remainder(key)));
