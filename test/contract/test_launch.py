@@ -9,7 +9,7 @@ from buffers import POISON
 from calls import Call
 from cases import CASES, every_case, every_variant
 from checkout import run_in_new_process
-from gpu_kernels import events_of, late_copy
+from gpu_kernels import events_of, has_wgmma, late_copy
 from torch.autograd import DeviceType
 from torch.autograd.profiler import profile
 
@@ -101,6 +101,8 @@ def test_cpu_call_allocates_no_tensor():
 @torch.inference_mode()
 def test_cuda_call_is_one_launch_with_no_allocation_or_memset():
     calls = warm_calls("cuda", workspace=fi.Workspace("cuda"))
+    if not has_wgmma():  # Only the Hopper product has RoPE in its own launch.
+        calls = [call for call in calls if not call.case.name.endswith("linear_rope_append_kv")]
     allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
     events = events_of(calls)
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations

@@ -4,17 +4,13 @@ import pytest
 import torch
 from calls import Call
 from cases import PAGED_DECODE, PAGED_PREFILL, RAGGED_PREFILL
-from gpu_kernels import events_of
+from gpu_kernels import events_of, has_wgmma
 
 from torch_fi_ops._library import architectures, loaded_code
 
 pytestmark = pytest.mark.cuda
 
 PROMPT = {"q_lens": [300], "lens": [300]}
-
-
-def has_wgmma():
-    return "sm_90a" in architectures() and torch.cuda.get_device_capability() == (9, 0)
 
 
 def test_the_features_are_those_of_the_loaded_code():

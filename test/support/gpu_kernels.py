@@ -7,6 +7,8 @@ from functools import cache
 import torch
 from torch.autograd.profiler import profile
 
+from torch_fi_ops._library import architectures
+
 SOURCE = r"""
 __device__ unsigned long long microseconds() {
   unsigned long long nanoseconds;
@@ -80,3 +82,7 @@ def hogged_gpu(free_sms):
     finally:
         flags[0] = 1
         torch.cuda.synchronize()
+
+
+def has_wgmma():
+    return "sm_90a" in architectures() and torch.cuda.get_device_capability() == (9, 0)
