@@ -90,17 +90,20 @@ __global__ void __launch_bounds__(32 * kWarpsPerBlock)
   float* const weight_out = reinterpret_cast<float*>(p.weights.row(token)) + lane;
   int* const id_out = reinterpret_cast<int*>(p.ids.row(token)) + lane;
   uint32_t eligible = __funnelshift_lc(~0u, 0, greater(p.experts - first, 0));
-  if (token < p.tokens && eligible) cuda::prefetch_l2(row + first * size_of(p.dtype));
+  if (token < p.tokens && eligible) cuda::prefetch_l2(row + first * float_bytes(p.dtype));
   if (p.bias.data && blockIdx.x < kBiasPrefetchBlocks && warp == 0 && eligible)
-    cuda::prefetch_l2(p.bias.data + first * size_of(p.bias.dtype));
+    cuda::prefetch_l2(p.bias.data + first * float_bytes(p.bias.dtype));
   cuda::pdl_wait();
   cuda::pdl_launch_dependents();
   if (token >= p.tokens) return;
 
+  LaneValues<kCount> raw_logits, raw_bias;
+  raw_logits.load(p.dtype, row, first, p.experts, -INFINITY);
+  if (p.bias.data) raw_bias.load(p.bias.dtype, p.bias.data, first, p.experts, 0);
   const bool padded = p.padding.data && *p.padding.row(token);
   float values[kCount], bias[kCount];
-  load_values(values, p.dtype, row, first, p.experts, -INFINITY);
-  if (p.bias.data) load_values(bias, p.bias.dtype, p.bias.data, first, p.experts, 0);
+  raw_logits.widen(p.dtype, values);
+  if (p.bias.data) raw_bias.widen(p.bias.dtype, bias);
   // What the winners' weights will come from: the logits, or scores that depend on their own logit alone.
   float* const kept = shared[warp][0];
 #pragma unroll

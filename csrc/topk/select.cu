@@ -45,8 +45,10 @@ __global__ void __launch_bounds__(32 * kWarpsPerBlock)
   if (row >= p.rows) return;
   const Extent extent = Extent::of(p, row, p.dtype);
   const int length = extent.length;
+  LaneValues<kCount> raw;
+  raw.load(p.dtype, extent.data, kCount * lane, length, 0);
   float values[kCount];
-  load_values(values, p.dtype, extent.data, kCount * lane, length, 0);
+  raw.widen(p.dtype, values);
   uint32_t keys[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) keys[i] = kCount * lane + i < length ? key_of(values[i]) : 0;

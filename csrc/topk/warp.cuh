@@ -19,40 +19,60 @@ __device__ __forceinline__ float warp_max(float x) {
   return __int_as_float(key ^ (~key >> 31 | 0x80000000));
 }
 
-// The values of `row` from `first` on, and `filler` from `end` on.
+// Of fp32, fp16 or bf16. The general `size_of` is a tree of branches.
+__device__ __forceinline__ int float_bytes(DType type) { return type == DType::f32 ? 4 : 2; }
+
+// A lane's values as they lie in memory. Only `widen` waits for them, so several rows can be in flight.
 template <int kCount>
-__device__ __forceinline__ void load_values(float (&x)[kCount], DType type, const char* row, int first,
-                                            int end, float filler) {
-  const auto load_words = [&]<int kWords>(uint32_t (&words)[kWords], const char* from) {
-    constexpr int kWidth = lesser(kWords & -kWords, 4);
+class LaneValues {
+ public:
+  // Those of `row` from `first` on, and `filler` from `end` on.
+  __device__ __forceinline__ void load(DType type, const char* row, int first, int end, float filler) {
+    if (type == DType::f32) {
+      load_as(reinterpret_cast<const uint32_t*>(row) + first, end - first, __float_as_uint(filler));
+    } else {
+      load_as<uint16_t>(reinterpret_cast<const uint16_t*>(row) + first, end - first,
+                        cuda::pack(type, filler, filler));
+    }
+  }
+
+  __device__ __forceinline__ void widen(DType type, float (&x)[kCount]) const {
+    if (type == DType::f32) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) x[i] = __uint_as_float(words[i]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; i += 2) {
+        const float2 pair = cuda::unpack(type, words[i / 2]);
+        x[i] = pair.x, x[i + 1] = pair.y;
+      }
+    }
+  }
+
+ private:
+  uint32_t words[kCount];
+
+  template <class Element>
+  __device__ __forceinline__ void load_as(const Element* from, int count, Element filler) {
+    constexpr int kWords = kCount * sizeof(Element) / 4, kWidth = lesser(kWords & -kWords, 4);
     struct alignas(4 * kWidth) Vector {
       uint32_t words[kWidth];
     };
-    if (first + kCount > end || reinterpret_cast<uintptr_t>(from) % sizeof(Vector)) return false;
+    if (count >= kCount && reinterpret_cast<uintptr_t>(from) % sizeof(Vector) == 0) {
 #pragma unroll
-    for (int i = 0; i < kWords; i += kWidth) {
-      const Vector vector = reinterpret_cast<const Vector*>(from)[i / kWidth];
+      for (int i = 0; i < kWords; i += kWidth) {
+        const Vector vector = reinterpret_cast<const Vector*>(from)[i / kWidth];
 #pragma unroll
-      for (int j = 0; j < kWidth; ++j) words[i + j] = vector.words[j];
-    }
-    return true;
-  };
-  if (uint32_t words[kCount]; type == DType::f32 && load_words(words, row + 4 * first)) {
+        for (int j = 0; j < kWidth; ++j) words[i + j] = vector.words[j];
+      }
+    } else {
+      const auto at = [&](int i) -> uint32_t { return i < count ? from[i] : filler; };
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) x[i] = __uint_as_float(words[i]);
-  } else if (uint32_t pairs[kCount / 2]; type != DType::f32 && load_words(pairs, row + 2 * first)) {
-#pragma unroll
-    for (int i = 0; i < kCount; i += 2) {
-      const float2 pair = cuda::unpack(type, pairs[i / 2]);
-      x[i] = pair.x, x[i + 1] = pair.y;
-    }
-  } else {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      x[i] = first + i < end ? cuda::load_float(type, row + (first + i) * size_of(type)) : filler;
+      for (int i = 0; i < kWords; ++i)
+        words[i] = sizeof(Element) == 4 ? at(i) : at(2 * i) | at(2 * i + 1) << 16;
     }
   }
-}
+};
 
 // Subtracting `bound` wraps the keys below it round to the top, so each key takes one add-and-max.
 // With none below, the result is the largest key of all.
