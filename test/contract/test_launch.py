@@ -101,7 +101,7 @@ def test_cpu_call_allocates_no_tensor():
 @torch.inference_mode()
 def test_cuda_call_is_one_launch_with_no_allocation_or_memset():
     calls = warm_calls("cuda", workspace=fi.Workspace("cuda"))
-    if not has_wgmma():  # Only the Hopper product has RoPE in its own launch.
+    if not has_wgmma():  # Only the Hopper product fuses RoPE. Elsewhere that is a second launch.
         calls = [call for call in calls if not call.case.name.endswith("linear_rope_append_kv")]
     allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
     events = events_of(calls)

@@ -14,12 +14,11 @@ from calls import Call
 from cases import MLA_DECODE
 from cases.case import FP8
 from cases.mla import WGMMA
-from gpu_kernels import events_of
+from gpu_kernels import events_of, has_wgmma
 from test_attention import check_bad_data, check_expanded, logs, spoil
 from test_splits import check_twice, random_lens, sanitized, split_call
 
 import torch_fi_ops as fi
-from torch_fi_ops._library import architectures
 
 OPTIONS = {"sinks": "fp32", "k_scale": "one", "v_scale": "scalar"}
 SMALL = {"dim": 320, "value_dim": 256}
@@ -108,8 +107,7 @@ def test_batch(keywords, device):
 @pytest.mark.cuda
 @both_kernels
 def test_each_kernel_is_reached(heads):
-    hopper = "sm_90a" in architectures() and torch.cuda.get_device_capability() == (9, 0)
-    name = "mla_wgmma_kernel" if hopper and heads > 32 else "mla_mma_kernel"
+    name = "mla_wgmma_kernel" if has_wgmma() and heads > 32 else "mla_mma_kernel"
     assert any(name in event.name() for event in events_of([mla_call("cuda", {"heads": heads}).run()]))
 
 

@@ -8,12 +8,11 @@ from calls import Call
 from cases import MLA_DECODE, SPARSE_MLA
 from cases.mla import WGMMA
 from cases.sparse_mla import HOLES, packed_rows
-from gpu_kernels import events_of
+from gpu_kernels import events_of, has_wgmma
 from test_attention import check_bad_data, logs, spoil
 from test_splits import check_twice, sanitized
 
 import torch_fi_ops as fi
-from torch_fi_ops._library import architectures
 from torch_fi_ops.tuning.trials import Problem
 
 OPTIONS = {"sinks": "fp32", "k_scale": "one", "v_scale": "scalar", "pe_dim": 64}
@@ -61,8 +60,7 @@ def test_other_caches(heads, keywords, device):
 @both_kernels
 @both_caches
 def test_each_kernel_is_reached_in_one_launch(heads, cache):
-    hopper = "sm_90a" in architectures() and torch.cuda.get_device_capability() == (9, 0)
-    name = "mla_wgmma_kernel" if hopper and heads > 32 else "mla_mma_kernel"
+    name = "mla_wgmma_kernel" if has_wgmma() and heads > 32 else "mla_mma_kernel"
     call = Call(SPARSE_MLA, make(heads, cache=cache), "cuda").run()
     assert sum(name in event.name() for event in events_of([call])) == 1
 
